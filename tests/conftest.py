@@ -1,0 +1,64 @@
+"""Every test gets its own home folder; tests that run flows share one real Prefect server."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+
+import httpx
+import pytest
+
+# Prefect reads its settings when it is first imported, so they are set before any test module loads.
+for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+    del os.environ[name]
+with socket.create_server(("127.0.0.1", 0)) as probe:
+    PORT = probe.getsockname()[1]
+PREFECT_HOME = tempfile.mkdtemp(prefix="prefect-home-")
+os.environ.update(
+    DO_NOT_TRACK="1",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_HOME=PREFECT_HOME,
+    PREFECT_API_URL=f"http://127.0.0.1:{PORT}/api",
+)
+
+from waiting import wait_until  # noqa: E402
+
+
+def pytest_unconfigure():
+    shutil.rmtree(PREFECT_HOME, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def spot_home(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("spot-home")
+    monkeypatch.setenv("PREFECT_SPOT_HOME", str(home))
+    return home
+
+
+@pytest.fixture(scope="session")
+def prefect_server():
+    url = os.environ["PREFECT_API_URL"]
+    command = [sys.executable, "-m", "prefect", "server", "start", "--no-ui", "--host", "127.0.0.1"]
+    with open(f"{PREFECT_HOME}/server.log", "w") as log:  # noqa: PTH123
+        server = subprocess.Popen([*command, "--port", str(PORT)], stdout=log, stderr=log)
+
+    def healthy():
+        assert server.poll() is None, "the Prefect server ended while it started"
+        try:
+            return httpx.get(f"{url}/health").is_success
+        except httpx.TransportError:
+            return False
+
+    try:
+        wait_until(healthy, timeout=120)
+        yield url
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        EventsWorker.drain_all()
+        APILogWorker.drain_all()
+    finally:
+        server.kill()
+        server.wait()
