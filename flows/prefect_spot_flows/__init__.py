@@ -1,0 +1,12 @@
+"""Ready flows that run on spot nodes."""
+
+from importlib.util import find_spec
+
+if find_spec("duckdb") is None:
+    raise ModuleNotFoundError(
+        'the ready flows need DuckDB; install it with: pip install "prefect-spot[flows]"', name="duckdb"
+    )
+
+from prefect_spot_flows.sql_etl.flow import Summary, etl, run_etl
+
+__all__ = ["Summary", "etl", "run_etl"]

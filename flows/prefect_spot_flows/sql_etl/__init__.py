@@ -1,0 +1,1 @@
+"""The ETL flow: files in, SQL, partitioned Parquet out."""

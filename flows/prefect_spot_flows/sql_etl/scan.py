@@ -1,0 +1,94 @@
+"""The SQL that reads an item's files as one table."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from prefect_spot import SpotError
+from prefect_spot_flows.sql_etl.engine import identifier, literal, literals
+from prefect_spot_flows.sql_etl.listing import Format
+from prefect_spot_flows.sql_etl.pieces import LocalPiece
+from prefect_spot_flows.sql_etl.text import MAX_LINE_BYTES
+
+
+class WrongTypes(SpotError):
+    """A mistake that comes from the columns' types, which more rows may change."""
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: str
+    expression: str  # makes the value from the column of the same name, as the files give it
+    read_as: str = "VARCHAR"  # JSON Lines
+
+
+def select_rows(pieces: list[LocalPiece], columns: tuple[Column, ...]) -> str:
+    alike = defaultdict(list)
+    for local in pieces:
+        one = local.piece.input
+        rows = local.piece if one.format == Format.PARQUET and local.piece.count > 1 else None
+        alike[
+            one.names, one.types, one.delimiter, one.partitions, local.has_header, local.compression, rows
+        ].append(local)
+    typed = ", ".join(f"CAST({c.expression} AS {c.type}) AS {identifier(c.name)}" for c in columns)
+    return f"SELECT {typed} FROM ({_union([_select_alike(group, columns) for group in alike.values()])})"
+
+
+def _union(selects: list[str]) -> str:
+    """Balanced, because DuckDB limits the depth of a query."""
+    if len(selects) == 1:
+        return selects[0]
+    half = len(selects) // 2
+    return f"({_union(selects[:half])}) UNION ALL ({_union(selects[half:])})"
+
+
+def _select_alike(pieces: list[LocalPiece], columns: tuple[Column, ...]) -> str:
+    one = pieces[0].piece.input
+    values = {name.lower(): f"CAST({literal(value)} AS VARCHAR)" for name, value in one.partitions}
+    if one.format == Format.CSV:
+        values |= {name.lower(): f"c{n}" for n, name in enumerate(one.names)}
+        rows = csv_rows(pieces)
+    elif one.format == Format.JSON:
+        own = [column for column in columns if column.name.lower() not in values]
+        values |= {column.name.lower(): identifier(column.name) for column in own}
+        rows = _json_rows(pieces, own)
+    else:
+        types = {column.name.lower(): column.type for column in columns}
+        values |= {name.lower(): f"CAST({identifier(name)} AS {types[name.lower()]})" for name in one.names}
+        rows = _parquet_rows(pieces)
+    return f"SELECT {', '.join(f'{values[c.name.lower()]} AS {identifier(c.name)}' for c in columns)} {rows}"
+
+
+def csv_rows(pieces: list[LocalPiece]) -> str:
+    """FROM and WHERE for files of one layout: text in columns c0, c1..., with nothing left to detection."""
+    first, names = pieces[0], pieces[0].piece.input.names
+    cells = [f"c{n}" for n in range(len(names))]
+    not_empty = "coalesce(" + ", ".join(f"nullif(trim({cell}), '')" for cell in cells) + ") IS NOT NULL"
+    # Files that were joined end to end repeat their header.
+    not_header = f"[{', '.join(cells)}] IS DISTINCT FROM {literals(names)}" if len(names) > 1 else "true"
+    return f"""
+        FROM read_csv(
+            {literals(piece.path for piece in pieces)}, auto_detect = false, hive_partitioning = false,
+            columns = {{{", ".join(f"{cell}: 'VARCHAR'" for cell in cells)}}}, header = {first.has_header},
+            delim = {literal(first.piece.input.delimiter[0])}, quote = '"', escape = '"', strict_mode = true,
+            compression = '{first.compression}')
+        WHERE CASE WHEN c0 = {literal(names[0])} THEN {not_header}
+            WHEN c0 >= '!' THEN true ELSE {not_empty} END"""
+
+
+def _json_rows(pieces: list[LocalPiece], columns: list[Column]) -> str:
+    types = ", ".join(f"{literal(column.name)}: {literal(column.read_as)}" for column in columns)
+    return f"""
+        FROM read_json(
+            {literals(piece.path for piece in pieces)}, format = 'newline_delimited', records = true,
+            columns = {{{types}}}, case_insensitive_keys = true, hive_partitioning = false,
+            compression = '{pieces[0].compression}', maximum_object_size = {MAX_LINE_BYTES})"""
+
+
+def _parquet_rows(pieces: list[LocalPiece]) -> str:
+    rows = f"FROM read_parquet({literals(piece.path for piece in pieces)}, hive_partitioning = false)"
+    piece = pieces[0].piece
+    start, end = piece.share_of(piece.input.rows)
+    return (
+        rows if piece.count == 1 else f"{rows} WHERE file_row_number >= {start} AND file_row_number < {end}"
+    )
