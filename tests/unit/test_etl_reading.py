@@ -62,9 +62,10 @@ def read(tmp_path):
         "sep line": ("a.csv", "sep=|\n" + CLEAN.replace(",", "|")),
         "empty rows": ("a.csv", "\n" + CLEAN.replace("\n2", "\n\n,,\n  \n2") + ",,\n"),
         "title": ("a.csv", "Prices in €\n\n" + CLEAN),
+        "title with commas": ("a.csv", "Report:,Prices\nDate:,today\n" + CLEAN),
         "padded title": ("a.csv", "\ufeffPrices,,\n,,\n" + CLEAN),
         "empty last column": ("a.csv", CLEAN.replace("\n", ",\n")),
-        "repeated header": ("a.csv", CLEAN.replace("\n3", "\nid,city,price\n3")),
+        "repeated header": ("a.csv", CLEAN.replace("\n3", "\n\ufeffid,city,price\n3")),
         "NA": ("a.csv", CLEAN.replace(",\n", ",NA\n")),
         "NULL": ("a.csv", CLEAN.replace(",\n", ',"NULL"\n')),
         "N/A": ("a.csv", CLEAN.replace(",\n", ", N/A\n")),
@@ -83,6 +84,11 @@ def read(tmp_path):
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name, content):
     assert read({name: content}) == ROWS
     assert read.types == {"id": "BIGINT", "city": "VARCHAR", "price": "DOUBLE"}
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("№5", "utf-8"), ("€5", "cp1252"), ("“x”", "cp1252")])
+def test_a_very_short_file_is_decoded_rightly(read, text, encoding):
+    assert read({"a.csv": f"id,v\n986,a\n84,{text}\n".encode(encoding)}) == [(986, "a"), (84, text)]
 
 
 def test_a_zip_of_one_file_is_read(read, tmp_path):
@@ -106,6 +112,7 @@ def test_files_may_differ_in_layout_and_in_the_order_and_case_of_columns(read):
         (["1", "9007199254740993"], [1, 9007199254740993]),
         (["1.5", "1,234"], [1.5, 1234.0]),
         (["1,5", "1,234", "1.234"], [1.5, 1.234, 1234.0]),
+        ([" 1 ", "2\u00a0", " "], [1, 2, None]),
         (["TRUE", "false"], [True, False]),
         (["2024-01-31", "NA"], [date(2024, 1, 31), None]),
         (["2024-01-31", "2024-01-31 10:30"], [datetime(2024, 1, 31), datetime(2024, 1, 31, 10, 30)]),
@@ -118,9 +125,7 @@ def test_files_may_differ_in_layout_and_in_the_order_and_case_of_columns(read):
 )
 def test_a_column_takes_the_type_that_holds_all_its_values(read, texts, values):
     rows = read({"a.csv": "n;value\n" + "".join(f"0;{text}\n" for text in texts)})
-    assert [repr(value) if not isinstance(value, datetime) else value for _, value in rows] == [
-        repr(value) if not isinstance(value, datetime) else value for value in values
-    ]
+    assert [(value, type(value)) for _, value in rows] == [(value, type(value)) for value in values]
 
 
 @pytest.mark.parametrize(
@@ -220,6 +225,13 @@ def test_json_keeps_its_strings_long_ids_and_nested_values(read, item_bytes):
     }
 
 
+def test_a_json_fraction_that_a_double_would_round_stays_text(read):
+    assert read({"a.jsonl": '{"x": 1.5}\n{"x": 12345678901234567.89}'}) == [
+        ("1.5",),
+        ("12345678901234567.89",),
+    ]
+
+
 def test_parquet_files_are_matched_by_name_and_keep_their_partition_folders(read):
     files = {
         "m=1/a.parquet": "SELECT 1::INT AS a, NULL AS b",
@@ -246,11 +258,13 @@ def test_parquet_files_are_matched_by_name_and_keep_their_partition_folders(read
         ({"a.csv": CLEAN + "4,Bern,1,2\n"}, r"a\.csv, line 5: 4 value"),
         ({"a.csv": CLEAN + '4,"Bern,1\n'}, "line 5 or above: a quote"),
         ({"a.csv": "1,Oslo\n2,Bern\n"}, "not a column name"),
+        ({"a.csv": "a,b\nv,w,x,y,z\nv,w,x,y,z\n"}, "line 2: 5 value"),
         ({"a.csv": "x,X\n1,2\n"}, 'columns are named "x"'),
         ({"a.csv.gz": gzip.compress(CLEAN.encode())[:-12]}, "cannot be read"),
         ({"a.jsonl": JSON_LINES + '{"id": 4'}, "line 4: not a JSON object"),
         ({"a.json": "[1, 2]"}, "line 1: not a JSON object"),
         ({"a.pq": "id\n1\n"}, "not a whole Parquet file"),
+        ({"a.csv": CLEAN.encode("utf-16-le")}, "save it as UTF-8"),
         ({"a.xlsx": "PK"}, "not of a known format"),
         ({"a.csv": "\n"}, "is empty"),
     ],

@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 
 from prefect_spot import SpotError
 from prefect_spot_flows.sql_etl.storage import File
@@ -35,6 +35,10 @@ class _Row:
     @property
     def filled(self) -> int:
         return sum(map(bool, self.cells))
+
+    @property
+    def has_numbers(self) -> bool:
+        return any(map(NUMBER_BUT_NOT_YEAR.fullmatch, self.cells))
 
 
 def find_header(file: File, head: str) -> Header:
@@ -84,15 +88,20 @@ def _regularity(rows: list[_Row]) -> tuple[int, int]:
 
 
 def _header_row(rows: list[_Row]) -> _Row | None:
-    """The first row that names more than half of the columns."""
+    """A lone cell is a title. A row of several is one only if it is short and a plain header follows."""
     width, _ = _usual_width(rows)
     used = max((n + 1 for row in rows for n, cell in enumerate(row.cells[:width]) if cell), default=0)
-    for row, below in zip(rows, [*rows[1:], None], strict=False):
-        unnamed_index = not row.cells[0] and len(row.cells) == width
-        stands_apart = below is not None and below.start > row.end and below.filled > len(row.cells)
-        if row.filled + unnamed_index > used / 2 and not stands_apart:
-            return row
-    return None
+
+    def named(row: _Row) -> int:
+        return row.filled + (not row.cells[0] and len(row.cells) == width)  # pandas leaves its index unnamed
+
+    candidates = [row for row in rows if named(row) > 1 or used == 1]
+    for row, below in pairwise(candidates):
+        if len(row.cells) >= width and named(row) > used / 2:
+            if below.has_numbers and not row.has_numbers:
+                return row
+            break
+    return candidates[0] if candidates else None
 
 
 def _names(file: File, header: _Row) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from prefect_spot_flows.sql_etl.engine import literal, literals
 
 class Kind(StrEnum):
     BLANK = auto()
+    PADDED = auto()  # noted beside the kind of a value that has spaces around it
     NULL_WORD = auto()
     NA = auto()  # a null word that is also a real word
     BOOLEAN = auto()

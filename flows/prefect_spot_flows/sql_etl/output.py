@@ -91,7 +91,7 @@ def publish(destination: Folder, staged: list[Staged], warn: Callable[[str], Non
     find rows missing meanwhile, but none twice.
     """
     with destination.locked():
-        present = {file.key for file in destination.files()}
+        present = {file.key for file in destination.files(lambda key: key.startswith(STAGING) or "=" in key)}
         renames = {file.key: file.final_key for file in staged if file.final_key not in present}
         if lost := renames.keys() - present:
             raise SpotError(

@@ -43,6 +43,13 @@ class LocalPiece:
     has_header: bool = False
     compression: str = "none"
 
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """Equal for pieces that one call of a DuckDB reader can take together."""
+        one = self.piece.input
+        rows = self.piece if one.format == Format.PARQUET and self.piece.count > 1 else None
+        return one.names, one.types, one.delimiter, one.needs_tidying, self.has_header, self.compression, rows
+
 
 def make_items(inputs: list[Input], item_bytes: int) -> list[Item]:
     """Cuts large files and gathers small ones, in their order."""

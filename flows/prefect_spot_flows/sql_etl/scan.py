@@ -25,11 +25,7 @@ class Column:
 def select_rows(pieces: list[LocalPiece], columns: tuple[Column, ...]) -> str:
     alike = defaultdict(list)
     for local in pieces:
-        one = local.piece.input
-        rows = local.piece if one.format == Format.PARQUET and local.piece.count > 1 else None
-        alike[
-            one.names, one.types, one.delimiter, one.partitions, local.has_header, local.compression, rows
-        ].append(local)
+        alike[local.layout, local.piece.input.partitions].append(local)
     typed = ", ".join(f"CAST({c.expression} AS {c.type}) AS {identifier(c.name)}" for c in columns)
     return f"SELECT {typed} FROM ({_union([_select_alike(group, columns) for group in alike.values()])})"
 
@@ -65,14 +61,16 @@ def csv_rows(pieces: list[LocalPiece]) -> str:
     cells = [f"c{n}" for n in range(len(names))]
     not_empty = "coalesce(" + ", ".join(f"nullif(trim({cell}), '')" for cell in cells) + ") IS NOT NULL"
     # Files that were joined end to end repeat their header.
-    not_header = f"[{', '.join(cells)}] IS DISTINCT FROM {literals(names)}" if len(names) > 1 else "true"
+    first_name = f"{literal(names[0])}, chr(65279) || {literal(names[0])}"
+    not_header = f"[{', '.join(cells[1:])}] IS DISTINCT FROM {literals(names[1:])}" if cells[1:] else "true"
     return f"""
         FROM read_csv(
             {literals(piece.path for piece in pieces)}, auto_detect = false, hive_partitioning = false,
             columns = {{{", ".join(f"{cell}: 'VARCHAR'" for cell in cells)}}}, header = {first.has_header},
             delim = {literal(first.piece.input.delimiter[0])}, quote = '"', escape = '"', strict_mode = true,
-            compression = '{first.compression}')
-        WHERE CASE WHEN c0 = {literal(names[0])} THEN {not_header}
+            compression = '{first.compression}', max_line_size = {MAX_LINE_BYTES},
+            buffer_size = {2 * MAX_LINE_BYTES})
+        WHERE CASE WHEN c0 IN ({first_name}) THEN {not_header}
             WHEN c0 >= '!' THEN true ELSE {not_empty} END"""
 
 

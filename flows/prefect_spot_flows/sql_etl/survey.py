@@ -78,7 +78,7 @@ def survey_item(item: Item) -> Survey:
         alike = defaultdict(list)
         for piece in item:
             local = fetch(piece, engine.scratch)
-            alike[piece.input.names, piece.input.delimiter, local.has_header, local.compression].append(local)
+            alike[local.layout].append(local)
         for pieces in alike.values():
             _survey_alike(engine, pieces, survey)
     return survey
@@ -100,6 +100,8 @@ def _survey_alike(engine: Engine, pieces: list[LocalPiece], survey: Survey) -> N
             survey.refused.append(str(first.file))
 
 
+_EIGHTEEN_DIGITS = "|".join(rf"[1-9]\d{{{n},}}\.\d{{{17 - n}}}" for n in range(17))
+_LONG_FRACTION = rf"[:,\[]\s*-?(0\.0*[1-9]\d{{17}}|{_EIGHTEEN_DIGITS})"
 _EXAMPLE = "left(arg_max(value, strlen(value)), 60)"
 
 
@@ -108,14 +110,15 @@ def _csv(engine: Engine, pieces: list[LocalPiece]) -> Iterator[tuple[int, str, S
     cells = ", ".join(f"c{n}" for n in range(len(names)))
     # Telling kinds apart is slow, so each value is judged once however often it occurs.
     rows = engine.run(f"""
-        SELECT file_index, name, {kind_of_text("value")}, {_EXAMPLE}
+        SELECT file_index, name, {kind_of_text("value")}, {_EXAMPLE}, bool_or(strlen(value) < size)
         FROM (
-            SELECT file_index, name, trim(value) AS value
+            SELECT file_index, name, strlen(value) AS size, trim(value) AS value
             FROM (SELECT DISTINCT * FROM (UNPIVOT (SELECT file_index, {cells} {csv_rows(pieces)}) ON {cells}))
         )
         GROUP BY ALL""")
-    for index, cell, kind, example in rows:
-        yield index, names[int(cell[1:])], Seen({Kind(kind): example})
+    for index, cell, kind, example, padded in rows:
+        kinds = [Kind(kind), Kind.PADDED] if padded else [Kind(kind)]
+        yield index, names[int(cell[1:])], Seen(dict.fromkeys(kinds, example))
 
 
 def _json(engine: Engine, pieces: list[LocalPiece]) -> Iterator[tuple[int, str, Seen]]:
@@ -123,6 +126,8 @@ def _json(engine: Engine, pieces: list[LocalPiece]) -> Iterator[tuple[int, str, 
         f"read_ndjson_objects({literals(piece.path for piece in pieces)}, hive_partitioning = false, "
         f"compression = '{pieces[0].compression}', maximum_object_size = {MAX_LINE_BYTES})"
     )
+    # Tidying names the line that is no object, and puts quotes around a fraction that would be rounded.
+    fits = "true" if pieces[0].piece.input.needs_tidying else f"NOT regexp_matches(json, '{_LONG_FRACTION}')"
     rows: list[Any] = engine.run(f"""
         SELECT file_index, name, {kind_of_json("value")},
             CASE WHEN value[1] IN ('{{', '[') THEN json_structure(value) END, {_EXAMPLE}, max(position)
@@ -134,7 +139,7 @@ def _json(engine: Engine, pieces: list[LocalPiece]) -> Iterator[tuple[int, str, 
                 FROM (
                     SELECT file_index, json_keys(json) AS names, json_extract(json, '$.*') AS cells
                     FROM {objects}
-                    WHERE CASE WHEN starts_with(json, '{{') THEN true ELSE error('not an object') END
+                    WHERE CASE WHEN starts_with(json, '{{') AND {fits} THEN true ELSE error('refused') END
                 )
             )
             GROUP BY ALL

@@ -18,7 +18,7 @@ from prefect_spot_flows.sql_etl.storage import STORAGE_ERRORS, File
 HEAD_BYTES = 1 << 20
 MAX_LINE_BYTES = 16 << 20
 UTF_8 = "utf_8"
-ENCODINGS = [UTF_8, "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+ENCODINGS = [UTF_8, "utf_16", "cp1252"]  # in order of preference: on short texts, statistics mislead
 
 
 def compression_of(file: File) -> str:
@@ -47,9 +47,12 @@ def read_head(file: File) -> tuple[str, str]:
         head = stream.read(HEAD_BYTES)
     if len(head) == HEAD_BYTES:
         head = head[: _last_whole_character(head)]
-    match = from_bytes(head, cp_isolation=ENCODINGS, threshold=10, preemptive_behaviour=False).best()
-    if match is None:
-        raise SpotError(f"{file} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    possible = from_bytes(head, cp_isolation=ENCODINGS, threshold=10, preemptive_behaviour=False)
+    match = min(possible, key=lambda match: ENCODINGS.index(match.encoding), default=None)
+    if match is None or "\0" in str(match)[:4]:
+        raise SpotError(
+            f"{file} is not UTF-8, Windows-1252 or UTF-16 with a byte-order mark; save it as UTF-8"
+        )
     return head.decode(match.encoding), match.encoding
 
 
@@ -100,11 +103,18 @@ def tidy_json(file: File, encoding: str) -> Iterator[str]:
         if not line.strip():
             continue
         try:
-            problem = None if isinstance(json.loads(line), dict) else "another kind of value"
+            record = json.loads(line, parse_float=_float_or_text)
+            problem = None if isinstance(record, dict) else "another kind of value"
         except ValueError as error:
             problem = getattr(error, "msg", str(error))
         if problem:
             raise SpotError(
                 f"{file}, line {number}: not a JSON object ({problem}); write one whole object on each line"
             )
-        yield line.strip() + "\n"
+        yield json.dumps(record) + "\n"
+
+
+def _float_or_text(number: str) -> float | str:
+    """DuckDB would round a fraction of more than 17 digits."""
+    digits = number.lower().partition("e")[0].replace(".", "").strip("-0")
+    return number if len(digits) > 17 else float(number)

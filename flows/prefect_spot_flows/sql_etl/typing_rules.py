@@ -42,7 +42,7 @@ class Values:
 
     @property
     def kinds(self) -> set[Kind]:
-        return self.examples.keys() - NULLS
+        return self.examples.keys() - NULLS - {Kind.PADDED}
 
     def show(self, kinds: set[Kind]) -> str:
         example, file = self.examples[min(kinds & self.examples.keys())]
@@ -64,10 +64,11 @@ def family_of(kinds: set[Kind]) -> str:
 
 def typed_column(values: Values, decimal_commas: bool) -> Column | None:
     """None if the column must stay text. `decimal_commas`: whether any column of the input has them."""
-    value = f"trim({identifier(values.name)})"
+    raw = identifier(values.name)
+    value = f"trim({raw})" if Kind.PADDED in values.examples else raw
     match family_of(values.kinds):
         case "numbers" if values.kinds <= INTEGERS:
-            type_, expression = "BIGINT", identifier(values.name)
+            type_, expression = "BIGINT", value
         case "numbers" if Kind.LONG_INTEGER not in values.kinds:
             type_, expression = "DOUBLE", _fraction(values, value, decimal_commas)
         case "dates":
@@ -80,7 +81,6 @@ def typed_column(values: Values, decimal_commas: bool) -> Column | None:
         case _:
             return None
     if values.examples.keys() & NULLS:
-        raw = identifier(values.name)
         is_null = is_one_of(raw, ["", *NULL_WORDS, *NA_WORDS])
         # The first test is only a short cut for values that start with a digit or a sign.
         expression = (
@@ -102,7 +102,7 @@ def _fraction(values: Values, value: str, decimal_commas: bool) -> str:
         is_european = f"{matches(value, DECIMAL_COMMA)} OR {matches(value, r'.*[.].*[.].*')}"
         return f"CASE WHEN {is_european} THEN {with_point(value)} ELSE {without_commas} END"
     grouped = values.kinds & {Kind.COMMA_THOUSANDS, Kind.COMMA_OR_THOUSANDS}
-    return without_commas if grouped else identifier(values.name)
+    return without_commas if grouped else value
 
 
 def _date(values: Values, value: str) -> str:
