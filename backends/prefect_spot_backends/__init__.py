@@ -1,0 +1,1 @@
+"""Where prefect-spot buys its nodes."""

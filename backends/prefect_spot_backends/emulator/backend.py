@@ -1,0 +1,233 @@
+"""The emulator's API: what a provider's would be."""
+
+import json
+import math
+import os
+import site
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from prefect_spot.backend import Backend, Machine, Order, OutOfStock, PriceTooLow, QuotaExceeded, Transient
+from prefect_spot.home import home
+from prefect_spot.market import Offer, OfferKey, Terms
+from prefect_spot.units import seconds
+from prefect_spot_backends.emulator import processes
+from prefect_spot_backends.emulator.market import ON_DEMAND_PRICES, Market, Options
+from prefect_spot_backends.emulator.profiles import PROFILES
+from prefect_spot_backends.emulator.series import between, value_at
+from prefect_spot_backends.emulator.vm import DRILL, SHUTDOWN, Contract, Record, Vm, vms_in
+
+# What describes this machine and its Python. Nothing else of the flow's environment reaches a node.
+_INHERITED = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+_SOLD_OUT = "sold-out"
+
+
+class Emulator(Backend):
+    host = "prefect_spot_backends.emulator.vm:EmulatedHost"
+    default_lease = 10
+    poll_every = 0.5
+
+    @classmethod
+    def check_options(cls, options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+        checked = Options.model_validate(options)
+        checked.trace, checked.prices = (
+            path and folder / path.expanduser() for path in (checked.trace, checked.prices)
+        )
+        return checked.model_dump(mode="json", exclude_defaults=True)
+
+    def __init__(self, options: Mapping[str, Any], job: str, started_at: float) -> None:
+        self._options = Options.model_validate(options)
+        self._market = Market(self._options)
+        self._profile = profile = PROFILES[self._options.profile]
+        self._job = job
+        self._epoch = started_at
+        self._folder = _job_folder(job)
+        self._selling = threading.Lock()
+        self._hypervisors: dict[str, subprocess.Popen[bytes]] = {}
+        speed, notice = self._options.speed, self._options.notice
+        self.terms = Terms(
+            notice=profile.notice / speed if notice is None else seconds(notice),
+            speed=speed,
+            longest_life=profile.longest_life,
+            minimum_bill=profile.minimum_bill,
+            free_if_preempted_within=profile.free_if_preempted_within,
+            first_price_holds_for=profile.protected_for,
+            emulated=True,
+        )
+
+    def offers(self) -> list[Offer]:
+        now = self._market_time(time.time())
+        offers = []
+        for machine_type in ON_DEMAND_PRICES:
+            for zone in self._market.zones:
+                spot, full = (
+                    value_at(self._market.prices(machine_type, zone, spot=s), now) for s in (True, False)
+                )
+                offers += [
+                    Offer(machine_type, zone, True, spot, full),
+                    Offer(machine_type, zone, False, full, full),
+                ]
+        return offers
+
+    def price_history(self, offer: OfferKey, since: float) -> list[tuple[float, float]]:
+        type_name, zone, spot = offer
+        machine_type = next(each for each in ON_DEMAND_PRICES if each.name == type_name)
+        prices = self._market.prices(machine_type, zone, spot=spot)
+        known = between(prices, self._market_time(since), self._market_time(time.time()))
+        return [(self._epoch + at / self._options.speed, price) for at, price in known]
+
+    def launch(self, order: Order) -> Machine:
+        with self._selling:
+            vm = self._vm(order.name)
+            if record := vm.record() or _gone(self._folder).get(order.name):
+                return _machine(record)
+            now = time.time()
+            self._check_sale(order, self._market_time(now))
+            offer = order.offer
+            record = Record(order.name, self._job, offer.zone, offer.machine_type.name, offer.spot, now)
+            self._boot(vm, record, order)
+            return _machine(record)
+
+    def machines(self) -> list[Machine]:
+        with self._selling:
+            for name in [name for name, process in self._hypervisors.items() if process.poll() is not None]:
+                del self._hypervisors[name]
+            # In this order, a VM that is deleted meanwhile is not missed.
+            present = {record.name: record for record in _present(vms_in(self._folder))}
+        return [_machine(record) for record in (present | _gone(self._folder)).values()]
+
+    def terminate(self, name: str) -> None:
+        vm = self._vm(name)
+        if hypervisor := vm.process("hypervisor"):
+            with suppress(psutil.NoSuchProcess):
+                hypervisor.terminate()
+            deadline = time.monotonic() + 10
+            while vm.folder.exists() and vm.process("hypervisor"):
+                if time.monotonic() > deadline:
+                    raise Transient(f"{name} has not shut down yet")
+                time.sleep(0.005)
+        if own := self._hypervisors.get(name):
+            own.wait()
+        processes.kill(vm)
+        vm.power_off(preempted=False)
+        vm.delete()
+
+    def boot_log(self, name: str) -> str:
+        with suppress(FileNotFoundError):
+            return self._vm(name).log.read_text(errors="replace")[-4000:]
+        with suppress(FileNotFoundError):
+            return str(json.loads((self._folder / "gone" / f"{name}.json").read_text())["log"])
+        return ""
+
+    @classmethod
+    def preempt(cls, machine: Machine, *, silent: bool) -> None:
+        with suppress(FileNotFoundError):  # it has just gone
+            Vm(_job_folder(machine.job) / "vms" / machine.name).write(DRILL, {"silent": silent})
+
+    @classmethod
+    def all_machines(cls) -> list[Machine]:
+        vms = [Vm(folder) for folder in (home() / "emulator").glob("*/vms/*")]
+        return [_machine(record) for record in _present(vms)]
+
+    def _vm(self, name: str) -> Vm:
+        return Vm(self._folder / "vms" / name)
+
+    def _market_time(self, time: float) -> float:
+        return (time - self._epoch) * self._options.speed
+
+    def _check_sale(self, order: Order, now: float) -> None:
+        offer, vms = order.offer, vms_in(self._folder)
+        quota = self._options.quota.spot if offer.spot else self._options.quota.on_demand
+        held = sum(record.spot == offer.spot and record.state == "running" for record in _present(vms))
+        if quota is not None and held >= quota:
+            raise QuotaExceeded(f"the quota of {quota} is used up")
+        if not offer.spot:
+            return
+        price = value_at(self._market.prices(offer.machine_type, offer.zone, spot=True), now)
+        if self._profile.takes_bids and order.bid is not None and price > order.bid:
+            raise PriceTooLow(f"the price is ${price:g}/h, and the bid ${order.bid:g}/h")
+        stock = 0 if (self._folder / _SOLD_OUT).exists() else value_at(self._market.stock(offer.zone), now)
+        if sum(vm.holds_stock(offer.zone) for vm in vms) >= stock:
+            raise OutOfStock(f"{offer.zone} has no spot stock")
+
+    def _boot(self, vm: Vm, record: Record, order: Order) -> None:
+        options, offer, now = self._options, order.offer, self._market_time(record.started_at)
+        contract = Contract(
+            profile=options.profile,
+            epoch=self._epoch,
+            speed=options.speed,
+            notice=self.terms.notice,
+            boot=seconds(options.boot),
+            seed=options.seed,
+            bid=order.bid if self._profile.takes_bids else None,
+            max_age=order.max_age,
+            stock=between(self._market.stock(offer.zone), now, math.inf),
+            prices=between(
+                self._market.prices(offer.machine_type, offer.zone, spot=offer.spot), now, math.inf
+            ),
+            command=[sys.executable, "-P", "-m", "prefect_spot.node", order.boot],
+        )
+        (vm.disk / "tmp").mkdir(parents=True)
+        vm.write("terms", vars(contract))
+        vm.write(SHUTDOWN, record.started_at + contract.boot + order.lease)
+        vm.write("record", asdict(record))
+        env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        env |= {"HOME": str(vm.disk), "TMPDIR": str(vm.disk / "tmp"), "PREFECT_SPOT_VM": str(vm.folder)}
+        with vm.log.open("ab") as log:
+            self._hypervisors[order.name] = hypervisor = subprocess.Popen(
+                [sys.executable, "-P", "-m", "prefect_spot_backends.emulator.hypervisor", str(vm.folder)],
+                env=env | {"PYTHONUSERBASE": site.getuserbase()},
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        vm.register("hypervisor", hypervisor.pid)
+
+
+def sell_out(job: str, *, sold_out: bool = True) -> None:
+    """A drill: refuses the job every spot launch until it is called off. Running nodes stay."""
+    flag = _job_folder(job) / _SOLD_OUT
+    flag.parent.mkdir(parents=True, exist_ok=True)
+    flag.touch() if sold_out else flag.unlink(missing_ok=True)
+
+
+def bill(job: str) -> float:
+    """The emulator's own bill for a job's nodes that have ended, in dollars."""
+    folder = _job_folder(job)
+    records = {record.name: record for record in _present(vms_in(folder))} | _gone(folder)
+    return sum(record.bill_usd or 0 for record in records.values())
+
+
+def _job_folder(job: str) -> Path:
+    return home() / "emulator" / job
+
+
+def _present(vms: list[Vm]) -> list[Record]:
+    records = []
+    for vm in vms:
+        was_started = vm.read("hypervisor") is not None
+        is_orphaned = was_started and not vm.process("hypervisor") and not vm.process("guest")
+        if record := vm.record():
+            record.state = "stopped" if is_orphaned else record.state
+            records.append(record)
+    return records
+
+
+def _gone(job_folder: Path) -> dict[str, Record]:
+    stored = (json.loads(file.read_text()) for file in job_folder.glob("gone/*.json"))
+    return {each["name"]: Record(**{f.name: each[f.name] for f in fields(Record)}) for each in stored}
+
+
+def _machine(record: Record) -> Machine:
+    return Machine(**{name: value for name, value in asdict(record).items() if name != "bill_usd"})

@@ -1,0 +1,64 @@
+"""The emulator's options, and what they put on sale: machine types, zones, stock and prices."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, model_validator
+
+from prefect_spot.errors import UsageError
+from prefect_spot.market import MachineType
+from prefect_spot.settings import Lower, Span, known_fields
+from prefect_spot_backends.emulator.series import Series
+from prefect_spot_backends.emulator.traces import read_trace
+
+_GIB = 1 << 30
+ON_DEMAND_PRICES = {
+    MachineType("small", 1, 4 * _GIB): 0.0475,
+    MachineType("medium", 2, 8 * _GIB): 0.095,
+    MachineType("large", 4, 16 * _GIB): 0.19,
+    MachineType("gpu", 4, 16 * _GIB, gpus=1): 0.54,
+}
+_ZONES = ("zone-a", "zone-b", "zone-c")
+_SPOT_SHARE = 0.3  # of the on-demand price
+
+
+class _Section(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _by_field(cls, given: Any) -> Any:
+        return known_fields(cls, given)
+
+
+class Quota(_Section):
+    spot: int | None = Field(default=None, ge=0)
+    on_demand: int | None = Field(default=None, ge=0)
+
+
+class Options(_Section):
+    profile: Annotated[Literal["gce", "gke", "alibaba", "aws"], Lower] = "gce"
+    speed: float = Field(default=1, gt=0, allow_inf_nan=False)
+    notice: Span | None = None
+    boot: Span = 0
+    trace: Path | None = None
+    prices: Path | None = None
+    quota: Quota = Quota()
+    seed: int = 0
+
+
+class Market:
+    def __init__(self, options: Options) -> None:
+        self._stock = read_trace(options.trace, "capacity") if options.trace else {}
+        self._prices = read_trace(options.prices, "spot_usd_h", "on_demand_usd_h") if options.prices else {}
+        self.zones = tuple(self._stock or self._prices or _ZONES)
+        if self._prices and (unpriced := [zone for zone in self.zones if zone not in self._prices]):
+            raise UsageError(f"{options.prices} has no price for {unpriced[0]} of the trace; add its rows")
+
+    def stock(self, zone: str) -> Series:
+        return self._stock[zone][0] if self._stock else [(0, math.inf)]
+
+    def prices(self, machine_type: MachineType, zone: str, *, spot: bool) -> Series:
+        """A price trace gives the price of a node, whatever its type."""
+        if self._prices:
+            return self._prices[zone][0 if spot else 1]
+        return [(0, ON_DEMAND_PRICES[machine_type] * (_SPOT_SHARE if spot else 1))]

@@ -1,0 +1,1 @@
+"""The job's channel: messages between the flow process and its nodes, over Dask with mutual TLS."""

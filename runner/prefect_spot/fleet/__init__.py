@@ -1,0 +1,1 @@
+"""Carries out the planner's decisions, and tells it what happens."""

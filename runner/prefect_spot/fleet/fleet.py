@@ -1,0 +1,210 @@
+"""The loop between the planner and the world."""
+
+import itertools
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Protocol
+
+from prefect_spot.backend import Order
+from prefect_spot.channel import messages
+from prefect_spot.channel.messages import Code, FromNode, ToNode
+from prefect_spot.errors import SpotError
+from prefect_spot.fleet.books import Books
+from prefect_spot.fleet.clock import Clock
+from prefect_spot.fleet.nodes import NodeCalls
+from prefect_spot.fleet.provider import Provider
+from prefect_spot.fleet.tickets import Granted, Mail, Ticket
+from prefect_spot.planning import actions, events
+from prefect_spot.planning.estimates import spot_life
+from prefect_spot.planning.planner import Planner
+
+_TICK = 0.1
+
+
+class Channel(Protocol):
+    def send(self, node: str, message: ToNode) -> None: ...
+    def broadcast(self, message: ToNode) -> None: ...
+    def silences(self) -> dict[str, float]: ...
+
+
+class Owner(Protocol):
+    """The job, as its fleet needs it."""
+
+    lease: float
+
+    def order(self, launch: actions.Launch) -> Order: ...
+    def welcome(self, preload: list[Code]) -> messages.Welcome: ...
+    def backlog(self) -> int: ...
+    def renew_claim(self) -> None: ...
+
+
+class Fleet:
+    """Only `step` touches the planner. The other methods may be called from any thread."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        provider: Provider,
+        books: Books,
+        owner: Owner,
+        clock: Clock,
+        executor: Executor,
+    ) -> None:
+        self.planner = planner
+        self.channel: Channel
+        self.tickets: dict[int, Ticket] = {}
+        self.by_attempt: dict[str, Ticket] = {}
+        self.failure: str | None = None
+        self._books = books
+        self._owner = owner
+        self._clock = clock
+        self._executor = executor
+        self._events: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
+        self._calls = NodeCalls(provider, books, owner.order, self.post)
+        self._poll_every = provider.backend.poll_every
+        self._numbers = itertools.count()
+        self._due: dict[str, float] = {}
+        self._chores: dict[str, Future[None]] = {}
+        self._is_closing = False
+        self._aborting = threading.Lock()
+        self.post(events.OffersSeen(provider.offers()))
+
+    def post(self, event: events.Event) -> None:
+        self._events.put(event)
+
+    def take_ticket(self, name: str, code: Code) -> Ticket:
+        ticket = Ticket(next(self._numbers), code)
+        self.tickets[ticket.id] = ticket
+        if self.failure:
+            ticket.inbox.put(actions.Abort(self.failure))
+        else:
+            self.post(events.TaskWaiting(ticket.id, name, code.needs))
+        return ticket
+
+    def return_ticket(self, ticket: Ticket, *, succeeded: bool) -> None:
+        del self.tickets[ticket.id]
+        self.post(events.TaskEnded(ticket.id, succeeded))
+
+    def on_message(self, node: str, message: FromNode | None) -> None:
+        match message:
+            case messages.Told():
+                if ticket := self.by_attempt.get(message.attempt):
+                    ticket.inbox.put(message)
+            case messages.Hello():
+                oldest = itertools.islice(list(self.tickets.values()), 256)
+                self.channel.send(node, self._owner.welcome([ticket.code for ticket in oldest]))
+            case messages.Ready():
+                self._books.stamp(node, "ready_at")
+                self.post(events.NodeReady(node))
+            case messages.Noticed():
+                self._books.stamp(node, "notice_at")
+                self.post(events.NoticeGiven(node, message.seconds_left))
+            case None:
+                self.post(events.NodeLost(node, "has closed its connection"))
+
+    def revoke(self) -> None:
+        """Ends the nodes' lease: their tasks save, and they go. Nothing more is started."""
+        self._due["lease"] = float("inf")
+        self.post(events.JobStopping())
+        self.channel.broadcast(messages.Revoke())
+
+    def abort(self, reason: str) -> None:
+        with self._aborting:
+            if self.failure:
+                return
+            self.failure = reason
+        self.revoke()
+        for ticket in list(self.tickets.values()):
+            ticket.inbox.put(actions.Abort(reason))
+
+    def close(self) -> None:
+        """`run` returns once the last node has gone."""
+        self.post(events.JobStopping(at_once=True))
+
+    def run(self) -> None:
+        try:
+            while not self._is_closing or self.planner.state.nodes:
+                self.step(wait=_TICK)
+        except Exception as error:
+            self._books.log.exception("the fleet's loop has failed")
+            self.abort(f"the fleet's loop has failed: {error!r}")
+
+    def step(self, wait: float = 0) -> None:
+        news = self._take_events(wait)
+        self._is_closing |= events.JobStopping(at_once=True) in news
+        if self._is_due("survey", 2 * _TICK):
+            news += [events.SilenceMeasured(self.channel.silences()), events.Backlog(self._owner.backlog())]
+        for action in self.planner.step(self._clock.now(), news):
+            self._carry_out(action)
+        if self._books.job.waiting and self.planner.state.starved_since is None:
+            self._books.recorder.note(self._books.job, waiting=None)
+        if self._is_due("lease", min(self._owner.lease / 8, 5)):
+            self.channel.broadcast(messages.Renew())
+        self._chore("claim", min(self._owner.lease / 4, 30), self._owner.renew_claim)
+        self._chore("poll", self._poll_every, lambda: self._calls.poll(self.planner.state.nodes.__contains__))
+
+    def _take_events(self, wait: float) -> list[events.Event]:
+        try:
+            news = [self._events.get(timeout=wait)]
+        except queue.Empty:
+            return []
+        return news + [self._events.get() for _ in range(self._events.qsize())]
+
+    def _carry_out(self, action: actions.Action) -> None:
+        state = self.planner.state
+        match action:
+            case actions.Launch():
+                self._in_background(lambda: self._calls.launch(action))
+            case actions.Remove():
+                if node := state.nodes.get(action.node):
+                    if node.lost_tasks is None:
+                        self._books.announce("removal", f"removing {node}: {action.reason}", node.name)
+                    self._in_background(lambda: self._calls.remove(action.node, was_ready=node.was_ready))
+            case actions.Start():
+                life = spot_life(state, state.nodes[action.node].offer.key)
+                self._deliver(action.task, Granted(action.node, life))
+            case actions.Drain():
+                self._books.announce("move", action.reason)
+                self._deliver(action.task, action)
+            case actions.Interrupt() | actions.Fail():
+                self._deliver(action.task, action)
+            case actions.Announce():
+                self._announce(action)
+            case actions.Abort():
+                self.abort(action.reason)
+
+    def _announce(self, action: actions.Announce) -> None:
+        self._books.announce(action.kind, action.reason, action.node)
+        if action.kind == "waiting":
+            self._books.recorder.note(self._books.job, waiting=action.reason)
+        if action.kind == "loss" and action.node:
+            self._books.stamp(action.node, "last_heard_at", ago=self.channel.silences().get(action.node, 0))
+
+    def _deliver(self, task: int, mail: Mail) -> None:
+        if ticket := self.tickets.get(task):
+            ticket.inbox.put(mail)
+
+    def _is_due(self, name: str, every: float) -> bool:
+        now = self._clock.now()
+        if is_due := now >= self._due.get(name, 0):
+            self._due[name] = now + every
+        return is_due
+
+    def _chore(self, name: str, every: float, chore: Callable[[], None]) -> None:
+        is_free = name not in self._chores or self._chores[name].done()
+        if is_free and not self._is_closing and self._is_due(name, every):
+            self._chores[name] = self._in_background(chore)
+
+    def _in_background(self, call: Callable[[], None]) -> Future[None]:
+        def guarded() -> None:
+            try:
+                call()
+            except SpotError as error:
+                self.abort(str(error))
+            except Exception as error:
+                self._books.log.exception("a call to the back end has failed")
+                self.abort(f"a call to the back end has failed: {error!r}")
+
+        return self._executor.submit(guarded)

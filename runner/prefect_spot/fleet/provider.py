@@ -1,0 +1,51 @@
+"""A back end's calls, with the one policy for trying them again."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
+
+from prefect_spot.backend import Backend, Machine, Order, Throttled, Transient
+from prefect_spot.fleet.clock import Clock
+from prefect_spot.market import Offer
+
+T = TypeVar("T")
+
+
+class Provider:
+    def __init__(self, backend: Backend, clock: Clock) -> None:
+        self.backend = backend
+        self._clock = clock
+
+    def offers(self) -> list[Offer]:
+        return self._call(self.backend.offers)
+
+    def machines(self) -> list[Machine]:
+        return self._call(self.backend.machines)
+
+    def launch(self, order: Order) -> Machine:
+        return self._call(lambda: self.backend.launch(order))
+
+    def boot_log(self, name: str) -> str:
+        return self._call(lambda: self.backend.boot_log(name))
+
+    def remove(self, name: str) -> Machine | None:
+        """Terminates a node until the list confirms it. Returns the provider's last word on it, if any."""
+
+        def terminate() -> Machine | None:
+            self.backend.terminate(name)
+            machine = next((each for each in self.backend.machines() if each.name == name), None)
+            if machine and machine.state != "gone":
+                raise Transient(f"{name} is still listed as {machine.state}")
+            return machine
+
+        return self._call(terminate)
+
+    def _call(self, call: Callable[[], T]) -> T:
+        return Retrying(
+            retry=retry_if_exception_type((Throttled, Transient)),
+            wait=wait_random_exponential(multiplier=0.25, max=20),
+            stop=stop_after_attempt(8),
+            sleep=self._clock.sleep,
+            reraise=True,
+        )(call)

@@ -1,0 +1,110 @@
+"""Opens the ledger, migrates it, and reads and writes its rows."""
+
+import fcntl
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, NullPool, delete, func, inspect, text
+from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy.exc import DatabaseError
+from sqlmodel import Session, col, create_engine, select
+
+from prefect_spot.errors import SpotError, UsageError
+from prefect_spot.home import home
+from prefect_spot.ledger.tables import AttemptRow, EventRow, JobRow, NodeRow, Row
+
+REVISION = "0001"
+R = TypeVar("R", NodeRow, AttemptRow, EventRow)
+
+
+class LedgerError(SpotError):
+    """The ledger cannot be read or written."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.path = home() / "ledger.db"
+        self.engine = create_engine("sqlite://", creator=self._connect, poolclass=NullPool)
+        with self.path.with_suffix(".lock").open("w") as lock, self._session() as session:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._migrate(session.connection())
+            session.commit()
+
+    def write(self, rows: Sequence[tuple[type[Row], dict[str, Any]]]) -> None:
+        """Inserts or replaces whole rows, in one transaction."""
+        with self._session() as session:
+            for kind in dict.fromkeys(kind for kind, _ in rows):
+                values = [fields for each, fields in rows if each is kind]
+                session.connection().execute(insert(kind).prefix_with("OR REPLACE"), values)
+            session.commit()
+
+    def forget_node(self, job: str, name: str) -> None:
+        with self._session() as session:
+            session.connection().execute(
+                delete(NodeRow).where(col(NodeRow.job) == job, col(NodeRow.name) == name)
+            )
+            session.commit()
+
+    def jobs(self, limit: int | None = None, prefix: str = "") -> list[JobRow]:
+        """Newest first."""
+        query = select(JobRow).where(col(JobRow.id).startswith(prefix, autoescape=True))
+        with self._session() as session:
+            return list(session.exec(query.order_by(col(JobRow.started_at).desc()).limit(limit)))
+
+    def job(self, name: str) -> JobRow:
+        """By its id, a unique prefix of it, or `last`."""
+        name = name.strip().lower()
+        found = self.jobs(1) if name == "last" else self.jobs(2, name)
+        if len(found) > 1:
+            raise UsageError(f'"{name}" starts more than one job id; give more of it (see prefect-spot jobs)')
+        if not found:
+            cause = "no job has run yet" if name == "last" else f'no job id starts with "{name}"'
+            raise UsageError(f"{cause} in {self.path.parent}; prefect-spot jobs lists them")
+        return found[0]
+
+    def rows(self, kind: type[R], job: str, *conditions: Any) -> list[R]:
+        with self._session() as session:
+            return list(session.exec(select(kind).where(kind.job == job, *conditions)))
+
+    def total(self, column: Any, jobs: Sequence[str]) -> dict[str, float]:
+        """The sum of a column, for each job that has rows."""
+        job = column.class_.job
+        with self._session() as session:
+            return dict(session.exec(select(job, func.sum(column)).where(job.in_(jobs)).group_by(job)).all())
+
+    def _connect(self) -> Any:
+
+        return sqlite3.connect(self.path, timeout=60)
+
+    def _migrate(self, connection: Connection) -> None:
+        is_versioned = inspect(connection).has_table("alembic_version")
+        revision = (
+            connection.scalar(text("SELECT version_num FROM alembic_version")) if is_versioned else None
+        )
+        if revision == REVISION:
+            return
+        if revision is not None and revision > REVISION:
+            raise LedgerError(f"the ledger {self.path} is from a newer prefect-spot; upgrade prefect-spot")
+        from alembic import command, config  # slow to load, and seldom needed
+
+        connection.exec_driver_sql("PRAGMA journal_mode=WAL")  # readers then never block a job
+        connection.exec_driver_sql("BEGIN IMMEDIATE")  # SQLite's driver would commit each table by itself
+        settings = config.Config(attributes={"connection": connection})
+        settings.set_main_option(
+            "script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%")
+        )
+        command.upgrade(settings, "head")
+
+    @contextmanager
+    def _session(self) -> Iterator[Session]:
+        try:
+            with Session(self.engine) as session:
+                yield session
+        except DatabaseError as error:
+            raise LedgerError(
+                f"cannot use the ledger {self.path}: {error.orig}; "
+                "check that its folder can be written to and has room, or set PREFECT_SPOT_HOME to another"
+            ) from None

@@ -1,0 +1,60 @@
+"""Writes a running job's rows in batches, so that the ledger never holds up the work."""
+
+import logging
+import threading
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from prefect_spot.ledger.database import Ledger, LedgerError
+from prefect_spot.ledger.tables import Row
+
+R = TypeVar("R", bound=Row)
+_EVERY = 0.2
+
+
+class Recorder:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self._changed: dict[int, Row] = {}
+        self._changing = threading.Lock()
+        self._writing = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._write_until_closed, name="spot-ledger", daemon=True)
+        self._thread.start()
+
+    def note(self, row: R, *, unless_set: str | None = None, **changes: Any) -> R:
+        """`unless_set` names a field that closes the row to changes from slower threads."""
+        with self._changing:
+            if unless_set and getattr(row, unless_set) is not None:
+                return row
+            for name, value in changes.items():
+                setattr(row, name, value)
+            self._changed[id(row)] = row
+        return row
+
+    def flush(self) -> None:
+        """If the write fails, the rows are kept for the next."""
+        with self._writing:
+            with self._changing:
+                batch, self._changed = self._changed, {}
+                rows = [(type(row), row.model_dump()) for row in batch.values()]
+            try:
+                if rows:
+                    self.ledger.write(rows)
+            except LedgerError:
+                with self._changing:
+                    self._changed = batch | self._changed
+                raise
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        try:
+            self.flush()
+        except LedgerError as error:
+            logging.getLogger("prefect_spot").warning("the job's history is incomplete: %s", error)
+
+    def _write_until_closed(self) -> None:
+        while not self._closed.wait(_EVERY):
+            with suppress(LedgerError):
+                self.flush()

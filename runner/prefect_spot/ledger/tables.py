@@ -1,0 +1,80 @@
+"""The ledger's rows. Times are seconds since the epoch. A change here needs a migration."""
+
+from typing import Any
+
+from sqlalchemy import JSON, MetaData
+from sqlmodel import Field, SQLModel
+
+
+class Row(SQLModel):
+    metadata = MetaData()  # apart from any models of the user's
+
+
+class JobRow(Row, table=True):
+    __tablename__ = "jobs"
+
+    id: str = Field(primary_key=True)
+    flow: str
+    run_name: str
+    pool: dict[str, Any] = Field(sa_type=JSON)
+    terms: dict[str, Any] = Field(sa_type=JSON)
+    process: dict[str, Any] = Field(sa_type=JSON)
+    state: str = "running"
+    started_at: float = Field(index=True)
+    alive_until: float
+    ended_at: float | None = None
+    tasks_submitted: int = 0
+    tasks_finished: int = 0
+    waiting: str | None = None
+    error: str | None = None
+
+
+class NodeRow(Row, table=True):
+    __tablename__ = "nodes"
+
+    job: str = Field(primary_key=True)
+    name: str = Field(primary_key=True)
+    zone: str
+    machine_type: str
+    spot: bool
+    price: float
+    on_demand_price: float
+    replaces: str | None = None
+    ordered_at: float
+    started_at: float | None = None  # unset while the launch is only intended
+    ready_at: float | None = None
+    notice_at: float | None = None
+    last_heard_at: float | None = None  # set when the node is lost
+    ended_at: float | None = None
+    preempted: bool = False
+    cost_usd: float = 0
+
+
+class AttemptRow(Row, table=True):
+    __tablename__ = "attempts"
+
+    job: str = Field(primary_key=True)
+    id: str = Field(primary_key=True)
+    task: str
+    task_key: str
+    task_run_id: str
+    node: str
+    outcome: str = "running"
+    started_at: float
+    ended_at: float | None = None
+    done: int | None = None
+    total: int | None = None
+    resumed_from: int = 0
+    saves: int = 0
+    lost_work_s: float = 0
+
+
+class EventRow(Row, table=True):
+    __tablename__ = "events"
+
+    job: str = Field(primary_key=True)
+    id: str = Field(primary_key=True)
+    at: float
+    kind: str
+    node: str | None = None
+    words: str

@@ -1,0 +1,128 @@
+"""What the commands tell of jobs, as JSON values."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlmodel import col
+
+from prefect_spot.backend import Machine, backend_class
+from prefect_spot.errors import SpotError
+from prefect_spot.ledger.bill import on_demand_cost, settled
+from prefect_spot.ledger.database import Ledger
+from prefect_spot.ledger.tables import AttemptRow, EventRow, JobRow, NodeRow
+from prefect_spot.market import Terms
+from prefect_spot.store.ownership import Process
+
+View = dict[str, Any]
+
+
+def job_state(job: JobRow) -> str:
+    """A job whose process has died cannot say so itself."""
+    if job.state == "running" and (time.time() > job.alive_until or Process(**job.process).is_known_dead()):
+        return "interrupted"
+    return job.state
+
+
+def jobs(ledger: Ledger, limit: int) -> list[View]:
+    found = ledger.jobs(limit)
+    costs = ledger.total(NodeRow.cost_usd, [job.id for job in found])
+    return [_summary(job, costs.get(job.id, 0)) for job in found]
+
+
+def status(ledger: Ledger, job: JobRow) -> View:
+    nodes = _nodes(ledger, job)
+    is_running = job_state(job) == "running"
+    running = ledger.rows(AttemptRow, job.id, AttemptRow.outcome == "running") if is_running else []
+    return {
+        **_summary(job, sum(node.cost_usd for node in nodes)),
+        "waiting": job.waiting if is_running else None,
+        "error": job.error,
+        "preemptions": _preemptions(nodes),
+        "nodes": [_node(node) for node in nodes if node.ended_at is None],
+        "running": [attempt.model_dump(include={"task", "node", "done", "total"}) for attempt in running],
+    }
+
+
+def report(ledger: Ledger, job: JobRow) -> View:
+    nodes = _nodes(ledger, job)
+    cut_short = ledger.rows(AttemptRow, job.id, col(AttemptRow.outcome).in_(["moved", "restarted", "lost"]))
+    cost = sum(node.cost_usd for node in nodes)
+    baseline = on_demand_cost(nodes, cut_short, Terms(**job.terms), job.ended_at or time.time())
+    return {
+        **_summary(job, cost),
+        "on_demand_cost_usd": baseline,
+        "saved_usd": baseline - cost,
+        "preemptions": _preemptions(nodes),
+        "lost_work_s": sum(attempt.lost_work_s for attempt in cut_short),
+        "interruptions": Counter(attempt.outcome for attempt in cut_short),
+        "nodes": [_node(node) for node in nodes],
+        "timeline": timeline(ledger, job),
+    }
+
+
+def timeline(ledger: Ledger, job: JobRow) -> list[View]:
+    return [
+        {"at": _moment(event.at), "after_s": event.at - job.started_at}
+        | event.model_dump(include={"kind", "node", "words"})
+        for event in sorted(ledger.rows(EventRow, job.id), key=lambda event: event.id)
+    ]
+
+
+def machine(found: Machine) -> View:
+    names = ("name", "job", "zone", "machine_type", "spot", "state")
+    return {name: getattr(found, name) for name in names} | {"started_at": _moment(found.started_at)}
+
+
+def _nodes(ledger: Ledger, job: JobRow) -> list[NodeRow]:
+    nodes = ledger.rows(NodeRow, job.id)
+    unsettled = {node.name: node for node in nodes if node.ended_at is None}
+    if unsettled and job_state(job) != "running":  # they ended after the job's process did
+        with suppress(SpotError):
+            backend = backend_class(job.pool["backend"])(job.pool["options"], job.id, job.started_at)
+            for found in backend.machines():
+                if found.name in unsettled:
+                    unsettled[found.name].sqlmodel_update(settled(backend, found, time.time()))
+    return sorted((node for node in nodes if node.started_at), key=lambda node: node.ordered_at)
+
+
+def _summary(job: JobRow, cost: float) -> View:
+    state = job_state(job)
+    ended_at = job.ended_at or (time.time() if state == "running" else min(time.time(), job.alive_until))
+    return {
+        **job.model_dump(include={"id", "flow", "run_name", "tasks_submitted", "tasks_finished"}),
+        "state": state,
+        "pool": job.pool["name"],
+        "backend": job.pool["backend"],
+        "started_at": _moment(job.started_at),
+        "duration_s": ended_at - job.started_at,
+        "cost_usd": cost,
+        "emulated": job.terms["emulated"],
+        "speed": job.terms["speed"],
+    }
+
+
+def _node(node: NodeRow) -> View:
+    if node.ended_at:
+        state = "preempted" if node.preempted else "removed"
+    else:
+        state = "notice" if node.notice_at else "ready" if node.ready_at else "starting"
+    return {
+        **node.model_dump(include={"name", "zone", "machine_type", "spot", "price", "replaces", "cost_usd"}),
+        **{
+            name: _moment(getattr(node, name)) for name in ("started_at", "ready_at", "notice_at", "ended_at")
+        },
+        "state": state,
+        "duration_s": (node.ended_at or time.time()) - (node.started_at or node.ordered_at),
+    }
+
+
+def _preemptions(nodes: list[NodeRow]) -> int:
+    """A node that we removed after its notice counts too."""
+    return sum(node.preempted or node.notice_at is not None for node in nodes)
+
+
+def _moment(at: float | None) -> str | None:
+    return None if at is None else datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")

@@ -1,0 +1,156 @@
+"""Which offer to buy, by the pool's strategy and mix."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from prefect_spot.market import MachineType, Needs, Offer, OfferKey
+from prefect_spot.planning.actions import Launch
+from prefect_spot.planning.estimates import spot_life
+from prefect_spot.planning.events import Refusal
+from prefect_spot.planning.state import Node, Outage, Room, State
+from prefect_spot.units import counted
+
+_NEARLY_AS_CHEAP = 1.1
+_SMALL_FLEET = 3  # nodes that one offer may have before the fleet is spread
+_RETRY_AFTER = (3, 60)  # market seconds, least and most
+_LEAST_REAL_WAIT = 0.2
+
+
+def note_refusal(state: State, offer: Offer, cause: Refusal) -> None:
+    """Leaves an offer alone for a quarter of the time that it has been out: old outages tend to last."""
+    # A quota holds for all offers that are bought the same way.
+    keys = [key for key in state.offers if key[2] == offer.spot] if cause == "quota" else [offer.key]
+    least, most = (max(_LEAST_REAL_WAIT, state.rules.real(wait)) for wait in _RETRY_AFTER)
+    for key in keys:
+        since = state.outages[key].since if key in state.outages else state.now
+        state.outages[key] = Outage(cause, since, state.now + min(most, max(least, (state.now - since) / 4)))
+
+
+def highest_price(state: State, offer: Offer) -> float:
+    """The bid: the pool's, but never more than on-demand costs."""
+    return min(offer.on_demand_price, math.inf if state.rules.max_price is None else state.rules.max_price)
+
+
+class Buyer:
+    """Buys nodes within one step, and keeps count of the fleet meanwhile."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._types = {offer.machine_type for offer in state.offers.values()}
+        self._suiting: dict[Needs, set[MachineType]] = {}
+        self._by_offer: Counter[OfferKey] = Counter()
+        self.by_zone: Counter[str] = Counter()
+        self.size = self.on_demand = 0
+        for node in state.nodes.values():
+            if node.counts:  # a node that is about to be relieved counts as what it will be
+                self.count((node.relief or node).offer, 1)
+
+    def count(self, offer: Offer, change: int) -> None:
+        self.size += change
+        self.on_demand += 0 if offer.spot else change
+        self.by_zone[offer.zone] += change
+        self._by_offer[offer.key] += change
+
+    def on_demand_share(self, size: int) -> int:
+        """Rounded up, so that any share above 0 makes the first node on-demand."""
+        return math.ceil(size * self._state.rules.on_demand_percent / 100 - 1e-9)
+
+    def suits(self, needs: Needs, offer: Offer) -> bool:
+        """GPU nodes are kept for GPU work, unless the pool has nothing else that is large enough."""
+        if needs not in self._suiting:
+            fitting = {machine_type for machine_type in self._types if needs.fits(machine_type)}
+            self._suiting[needs] = {each for each in fitting if not each.gpus} or fitting
+        return (needs.spot or not offer.spot) and offer.machine_type in self._suiting[needs]
+
+    def choose(self, needs: Needs, tasks: int) -> Offer | None:
+        """The offer for one more node, given that many tasks without a place."""
+        rules = self._state.rules
+        if (
+            not needs.spot
+            or rules.on_demand_percent >= 100
+            or self.on_demand < self.on_demand_share(self.size + 1)
+        ):
+            ways = [False]
+        else:
+            ways = [True, False] if rules.fallback else [True]
+        return next(filter(None, (self.best(needs, tasks, spot=spot) for spot in ways)), None)
+
+    def best(self, needs: Needs, tasks: int, *, spot: bool) -> Offer | None:
+        state, rules = self._state, self._state.rules
+        offers = [offer for offer in self._suitable(needs, spot) if self._obstacle(offer) is None]
+        calm = [offer for offer in offers if state.shaken_until.get(offer.zone, 0) <= state.now]
+        offers = (calm if spot else offers) or offers
+        offers.sort(key=lambda o: (rules.zones.index(o.zone), rules.machine_types.index(o.machine_type.name)))
+        if not offers or rules.strategy == "priority":
+            return offers[0] if offers else None
+        if rules.strategy == "balanced":
+            fewest = min(self.by_zone[offer.zone] for offer in offers)
+            offers = [offer for offer in offers if self.by_zone[offer.zone] == fewest]
+        return self._cheapest(offers, needs, tasks)
+
+    def launch(
+        self, offer: Offer, needs: Needs, why: str, replaces: Node | None, kind: str = "launch"
+    ) -> Node:
+        """`why` has a `{}` for the new node."""
+        state = self._state
+        state.nodes_named += 1
+        name = state.rules.node_name.format(state.nodes_named)
+        node = state.nodes[name] = Node(name, offer, state.now, Room.of(offer.machine_type))
+        reason = why.replace("{}", f"{node} at ${offer.price:.3g}/h", 1)
+        is_fallback = needs.spot and not offer.spot and self.on_demand >= self.on_demand_share(self.size + 1)
+        if is_fallback:
+            kind = "fallback"
+            reason = f"{self.obstacles(needs, spot=True)}; {reason}, and will go back to spot when it returns"
+        bid = highest_price(state, offer) if offer.spot else None
+        state.actions.append(Launch(name, offer, bid, replaces.name if replaces else None, kind, reason))
+        self.count(offer, 1)
+        return node
+
+    def obstacles(self, needs: Needs, *, spot: bool) -> str:
+        """Why no node can be had that way, in words."""
+        way = "spot" if spot else "on-demand"
+        zones: dict[Refusal | None, set[str]] = {}
+        for offer in self._suitable(needs, spot):
+            zones.setdefault(self._obstacle(offer), set()).add(offer.zone)
+        words = {
+            "stock": f"no {way} stock in {{}}",
+            "price": "the spot price is above the bid, or above on-demand, in {}",
+            "quota": f"the {way} quota is used up",
+            "trouble": f"{way} launches fail in {{}}",
+        }
+        found = [words[cause].format(counted(len(where), "zone")) for cause, where in zones.items() if cause]
+        return ", ".join(found) or f"no {way} node is on offer"
+
+    def _suitable(self, needs: Needs, spot: bool) -> Iterable[Offer]:
+        return (
+            offer for offer in self._state.offers.values() if offer.spot == spot and self.suits(needs, offer)
+        )
+
+    def _obstacle(self, offer: Offer) -> Refusal | None:
+        if offer.spot and offer.price > highest_price(self._state, offer):
+            return "price"
+        outage = self._state.outages.get(offer.key)
+        return outage.cause if outage and outage.until > self._state.now else None
+
+    def _cheapest(self, offers: list[Offer], needs: Needs, tasks: int) -> Offer:
+        """The lowest cost per task that the node would run, counting what its preemptions waste."""
+        state = self._state
+
+        def usable(offer: Offer) -> int:
+            return min(needs.fits(offer.machine_type), tasks)
+
+        def cost(offer: Offer) -> float:
+            waste = 2 * state.boot_time / spot_life(state, offer.key) if offer.spot else 0
+            return offer.price * (1 + waste) / usable(offer)
+
+        costs = {offer.key: cost(offer) for offer in offers}
+        limit = min(costs.values()) * _NEARLY_AS_CHEAP
+        near = [offer for offer in offers if costs[offer.key] <= limit]
+        # With few places left in the pool, small nodes would leave work waiting.
+        wanted = math.ceil(tasks / max(1, state.rules.max_nodes - self.size))
+        crowd = max(_SMALL_FLEET, self.size / 2)
+        return min(
+            near,
+            key=lambda o: (-min(usable(o), wanted), self._by_offer[o.key] >= crowd, round(costs[o.key], 9)),
+        )

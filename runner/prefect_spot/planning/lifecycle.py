@@ -1,0 +1,186 @@
+"""What each event means for the nodes and tasks that the planner knows."""
+
+from dataclasses import replace
+
+from prefect_spot.planning import events
+from prefect_spot.planning.actions import Abort, Announce, Fail, Interrupt
+from prefect_spot.planning.buying import note_refusal
+from prefect_spot.planning.state import Node, Phase, State, Task
+
+SILENCE_LIMIT = 6.0  # real seconds; a node's heartbeat comes twice a second
+_SILENCE_AFTER_NOTICE = 1.5
+_AVOID_ZONE_FOR = 120  # market seconds after it took a node back
+_MAX_FAILED_BOOTS = 3
+_MAX_UNEXPLAINED_LOSSES = 3
+# Spot is given up for a task after this many attempts without a save, or fewer that wasted much.
+_MAX_BARREN_ATTEMPTS, _FEW_BARREN_ATTEMPTS, _MUCH_WASTE = 8, 3, 600
+
+
+def apply(state: State, event: events.Event) -> None:
+    match event:
+        case events.TaskWaiting():
+            state.tasks[event.task] = task = Task(event.task, event.name, event.needs, state.now)
+            state.enqueue(task)
+        case events.TaskProgressed() | events.TaskLeft() | events.TaskEnded():
+            if event.task in state.tasks:
+                _apply_to_task(state, state.tasks[event.task], event)
+        case events.Backlog():
+            state.backlog = event.tasks
+        case events.OffersSeen():
+            zones, types = state.rules.zones, state.rules.machine_types
+            state.offers = {
+                o.key: o for o in event.offers if o.zone in zones and o.machine_type.name in types
+            }
+        case events.SilenceMeasured():
+            for name, seconds in event.seconds.items():
+                if name in state.nodes:
+                    _judge_silence(state, state.nodes[name], seconds)
+        case events.JobStopping():
+            state.stopping = True
+            for task in list(state.tasks.values()) if event.at_once else ():
+                _forget(state, task)
+        case _ if event.node in state.nodes:
+            _apply_to_node(state, state.nodes[event.node], event)
+
+
+def lose(state: State, node: Node, cause: str, silent_for: float = 0) -> None:
+    if node.phase is Phase.REMOVING or node.lost_tasks is not None:
+        return
+    node.lost_tasks = list(node.tasks.values())
+    node.leaving = node.leaving if node.has_notice else cause
+    if not state.stopping:
+        sequel = "; its tasks go on from their last checkpoints" if node.tasks else ""
+        state.actions.append(Announce("loss", f"{node} {cause}{sequel}", node.name))
+    _shake(state, node)
+    for task in node.lost_tasks:
+        state.actions.append(Interrupt(task.id, f"{node.name} {cause}", silent_for))
+        _requeue(state, task)
+    state.remove(node, f"it {cause}")
+
+
+def _apply_to_task(state: State, task: Task, event: events.Event) -> None:
+    match event:
+        case events.TaskProgressed() if task.node and task.node.name == event.node:
+            if task.can_save != event.can_save:  # what it was asked no longer fits
+                task.draining = False
+            task.can_save, task.has_saved, task.save_time = event.can_save, event.has_saved, event.save_time
+            task.finishes_at = None if event.seconds_left is None else state.now + event.seconds_left
+        case events.TaskLeft() if task.node and task.node.name == event.node:
+            if not task.draining:  # the node is ending by itself, and may not have said so yet
+                task.node.leaving = task.node.leaving or "is ending"
+                state.untie(task.node)
+            _requeue(state, task)
+        case events.TaskEnded():
+            if event.succeeded and task.node and not task.came_from:
+                took = state.now - task.started_at
+                state.durations[task.name] = 0.7 * state.durations.get(task.name, took) + 0.3 * took
+            _forget(state, task)
+
+
+def _apply_to_node(state: State, node: Node, event: events.Event) -> None:
+    match event:
+        case events.NodeLaunched() if node.phase is Phase.LAUNCHING:
+            node.phase = Phase.BOOTING
+            state.outages.pop(node.offer.key, None)
+        case events.LaunchRefused():
+            note_refusal(state, node.offer, event.cause)
+            if old := node.relieves or node.takes_over_from:
+                old.was_replaced = False
+            state.untie(node)
+            del state.nodes[node.name]
+        case events.NodeReady() if node.phase in (Phase.LAUNCHING, Phase.BOOTING):
+            node.phase, node.was_ready, node.idle_since = Phase.READY, True, state.now
+            took = state.now - node.ordered_at
+            state.boot_time, state.failed_boots = (took + (state.boot_time or took)) / 2, 0
+            if old := node.relieves:
+                state.untie(node)
+                old.leaving = f"is replaced by {node.name}"
+        case events.NoticeGiven() if not node.has_notice and node.phase is not Phase.REMOVING:
+            state.actions.append(
+                Announce("notice", f"{node} got its notice, {event.seconds_left:.0f} s left", node.name)
+            )
+            node.has_notice, node.leaving, node.ends_at = (
+                True,
+                "got its notice",
+                state.now + event.seconds_left,
+            )
+            node.yields_place = False
+            _shake(state, node)
+            state.untie(node)
+        case events.NodeLost():
+            lose(state, node, event.cause)
+        case events.NodeRemoved():
+            lose(state, node, "is gone")
+            _account_for(state, node, event)
+
+
+def _judge_silence(state: State, node: Node, seconds: float) -> None:
+    is_overdue = node.ends_at is not None and state.now > node.ends_at
+    if node.phase is Phase.READY and seconds > (_SILENCE_AFTER_NOTICE if is_overdue else SILENCE_LIMIT):
+        lose(state, node, f"has been silent for {seconds:.0f} s", seconds)
+
+
+def _shake(state: State, node: Node) -> None:
+    if node.offer.spot:
+        state.shaken_until[node.offer.zone] = state.now + max(state.rules.real(_AVOID_ZONE_FOR), 1)
+
+
+def _requeue(state: State, task: Task) -> None:
+    node = task.came_from = task.node
+    assert node is not None
+    state.release(task)
+    if task.needs.at_most_once:
+        del state.tasks[task.id]
+        reason = f"{task.name} lost {node.name}, which {node.leaving}, and is at_most_once, so it does not run again"
+        state.actions.append(Fail(task.id, reason))
+        return
+    if task.has_saved:
+        task.barren_attempts, task.barren_seconds, task.unexplained_losses = 0, 0, 0
+    elif node.offer.spot:
+        task.barren_attempts += 1
+        task.barren_seconds += state.now - task.started_at
+    wasted_much = task.barren_seconds >= state.rules.real(_MUCH_WASTE)
+    limit = _FEW_BARREN_ATTEMPTS if wasted_much else _MAX_BARREN_ATTEMPTS
+    if state.rules.fallback and task.needs.spot and task.barren_attempts >= limit:
+        task.needs = replace(task.needs, spot=False)
+        reason = f"{task.name} lost {task.barren_attempts} spot nodes in a row before it could save"
+        state.actions.append(Announce("fallback", f"{reason}; it moves to an on-demand node"))
+    state.enqueue(task)
+
+
+def _forget(state: State, task: Task) -> None:
+    state.release(task)
+    del state.tasks[task.id]
+
+
+def _account_for(state: State, node: Node, removed: events.NodeRemoved) -> None:
+    del state.nodes[node.name]
+    key = node.offer.key
+    state.seconds_held[key] = state.seconds_held.get(key, 0) + state.now - node.ordered_at
+    for outage_key, outage in state.outages.items():
+        if outage.cause == "quota" and outage_key[2] == node.offer.spot:
+            outage.until = state.now
+    if removed.preempted or node.has_notice:
+        state.preemptions[key] += 1
+        state.actions.append(Announce("preemption", f"{node} was preempted, and is gone", node.name))
+    elif node.lost_tasks is not None and not state.stopping:
+        _blame(state, node, removed.log)
+
+
+def _blame(state: State, node: Node, log: str) -> None:
+    """The provider did not take this node, so its start or its tasks may have ended it."""
+    if not node.was_ready:
+        state.failed_boots += 1
+        if state.failed_boots >= _MAX_FAILED_BOOTS:
+            state.stopping = True
+            reason = f"{state.failed_boots} nodes in a row failed to start; the log of {node.name}:\n{log}"
+            state.actions.append(Abort(reason))
+    for task in node.lost_tasks or ():
+        task.unexplained_losses += 1
+        if task.unexplained_losses >= _MAX_UNEXPLAINED_LOSSES and task.id in state.tasks:
+            _forget(state, task)
+            reason = (
+                f"{task.name} lost {task.unexplained_losses} nodes that were not preempted, and made no progress; "
+                "it seems to take its node down, perhaps for lack of memory: state its memory in @needs"
+            )
+            state.actions.append(Fail(task.id, reason))

@@ -1,0 +1,209 @@
+"""Finds each task a node: one that is ready, one that is on its way, or a new one.
+
+Tasks on leaving nodes ask for room like any other, and so replacements are bought, and those tasks
+stay where they are until their room is on a node that is ready.
+"""
+
+import heapq
+from dataclasses import dataclass
+
+from prefect_spot.market import Needs
+from prefect_spot.planning.actions import Drain, Start
+from prefect_spot.planning.buying import Buyer
+from prefect_spot.planning.estimates import expected_duration, finishes_in_time
+from prefect_spot.planning.state import Node, Phase, Room, Shape, State, Task
+from prefect_spot.units import counted
+
+_LAUNCHES_PER_STEP = 50
+_GATHER = (0.1, 1.0)  # seconds without a new task, and seconds in all
+
+
+@dataclass(slots=True)
+class _Berth:
+    """A node, with the room that this step has not yet promised."""
+
+    node: Node
+    room: Room
+    promised: bool = False
+    held: bool = False
+
+
+class Placement:
+    def __init__(self, state: State, buyer: Buyer) -> None:
+        self._state = state
+        self._buyer = buyer
+        self._berths = [_Berth(node, Room.of(node.room)) for node in state.fleet()]
+        # Fullest first, so that spare nodes fall idle and can go.
+        self._berths.sort(key=lambda berth: (berth.node.phase is not Phase.READY, berth.room.cpus))
+        self._searched: dict[Shape, int] = {}
+        self._leaving = [node for node in state.nodes.values() if node.leaving and node.phase is Phase.READY]
+        self._launches = 0
+        self.starved: Needs | None = None  # of work for which there is no node, and none can be had
+
+    def run(self) -> set[Node]:
+        """Returns the nodes that work is counting on."""
+        leavers = [task for node in self._leaving if not node.yields_place for task in node.tasks.values()]
+        movers = [task for task in leavers if self._should_move(task)]
+        for task in movers:
+            berth = self._reserve(task, len(movers))
+            if berth and berth.node.phase is Phase.READY:
+                self._drain(task, f"{berth.node.name} is ready for it")
+        for node in self._leaving:
+            if node.yields_place:
+                for task in filter(self._should_move, node.tasks.values()):
+                    self._drain(task, "it will go on when there is room")
+        self._place_waiting()
+        for task in leavers:  # in case it does not finish in time after all
+            if task.node and task.node.has_notice and not self._should_move(task):
+                self._reserve(task, 1)
+        return {berth.node for berth in self._berths if berth.promised}
+
+    def _should_move(self, task: Task) -> bool:
+        assert task.node is not None
+        if task.needs.at_most_once:
+            return False
+        if task.can_save or task.draining:
+            return True
+        return task.node.ends_at is not None and not finishes_in_time(self._state, task, task.node.ends_at)
+
+    def _drain(self, task: Task, prospect: str) -> None:
+        assert task.node is not None
+        if not task.draining:
+            task.draining = True
+            how = (
+                "saves and leaves"
+                if task.can_save
+                else "cannot save and would not finish in time, so it leaves"
+            )
+            reason = f"{task.name} {how} {task.node.name}, which {task.node.leaving}; {prospect}"
+            self._state.actions.append(Drain(task.id, restart=not task.can_save, reason=reason))
+
+    def _place_waiting(self) -> None:
+        """Oldest first across all shapes. A shape is done with once one of its tasks finds no place."""
+        queues = self._state.waiting
+        turns = [(queue[0].id, 0, shape) for shape, queue in queues.items()]
+        heapq.heapify(turns)
+        while turns:
+            _, place, shape = heapq.heappop(turns)
+            queue = queues[shape]
+            task = queue[place]
+            berth = self._find(task)
+            is_ready = berth is not None and berth.node.phase is Phase.READY
+            if not is_ready and place == 0 and (node := self._node_with_time_for(task)):
+                self._start(task, node)
+            elif berth := self._reserve(task, len(queue) - place) or self._make_room(task):
+                if berth.node.phase is Phase.READY:
+                    self._start(task, berth.node)
+                else:
+                    place += 1
+            else:
+                continue
+            if place < len(queue):
+                heapq.heappush(turns, (queue[place].id, place, shape))
+
+    def _start(self, task: Task, node: Node) -> None:
+        self._state.release(task)
+        task.node, task.started_at, task.finishes_at = node, self._state.now, None
+        task.can_save = task.has_saved = task.draining = False
+        node.tasks[task.id] = task
+        node.room.take(task.needs)
+        self._state.actions.append(Start(task.id, node.name))
+
+    def _find(self, task: Task) -> _Berth | None:
+        """Room only shrinks within a step, so each shape looks at each berth once."""
+        shape, needs, berths = task.shape, task.needs, self._berths
+        for index in range(self._searched.get(shape, 0), len(berths)):
+            berth = berths[index]
+            if berth.room.holds(needs) and not berth.held and self._buyer.suits(needs, berth.node.offer):
+                self._searched[shape] = index
+                return berth
+        self._searched[shape] = len(berths)
+        return None
+
+    def _reserve(self, task: Task, alike: int) -> _Berth | None:
+        berth = self._find(task)
+        if berth is None and self._buyer.size < self._state.rules.max_nodes:
+            berth = self._buy(task, alike)
+        if berth:
+            berth.room.take(task.needs)
+            berth.promised = True
+        return berth
+
+    def _buy(self, task: Task, alike: int, instead_of: Node | None = None) -> _Berth | None:
+        if self._launches >= _LAUNCHES_PER_STEP or self._is_gathering(task):
+            return None
+        offer = self._buyer.choose(task.needs, alike)
+        if offer is None:
+            if not any(self._buyer.suits(task.needs, berth.node.offer) for berth in self._berths):
+                self.starved = self.starved or task.needs
+            return None
+        old = task.node or task.came_from
+        if instead_of:
+            why = f"the pool is full, and no node suits {task.name}; starting {{}} in place of {instead_of.name}"
+        elif old and not old.was_replaced:
+            why = f"starting {{}} to take over from {old.name}, which {old.leaving}"
+        else:
+            why = f"starting {{}} for {counted(alike, 'waiting task')}"
+        replaces = old if old and not old.was_replaced and not instead_of else None
+        node = self._buyer.launch(offer, task.needs, why, replaces)
+        node.takes_over_from = replaces
+        if replaces:
+            replaces.was_replaced = True
+        self._launches += 1
+        self._berths.append(berth := _Berth(node, Room.of(node.room)))
+        return berth
+
+    def _is_gathering(self, task: Task) -> bool:
+        """The tasks of a map arrive one by one, and the first alone would choose too small a type."""
+        state = self._state
+        if task.node or task.came_from or len(state.rules.machine_types) == 1:
+            return False
+        newest = state.waiting[task.shape][-1]
+        return state.now - newest.arrived_at < _GATHER[0] and state.now - task.arrived_at < _GATHER[1]
+
+    def _node_with_time_for(self, task: Task) -> Node | None:
+        """A node with a notice goes on taking tasks that are known to be short."""
+        duration = expected_duration(self._state, task)
+        if duration is None or task.needs.at_most_once or task.came_from:
+            return None
+        for node in self._leaving:
+            in_time = node.has_notice and self._state.now + 2 * duration + 1 < (node.ends_at or 0)
+            if in_time and node.room.holds(task.needs) and self._buyer.suits(task.needs, node.offer):
+                return node
+        return None
+
+    def _make_room(self, task: Task) -> _Berth | None:
+        """Keeps younger tasks from starving this one: holds a node for it, or swaps one that cannot serve."""
+        suiting = [berth for berth in self._berths if self._buyer.suits(task.needs, berth.node.offer)]
+        if suiting:
+            if free := [berth for berth in suiting if not berth.held]:
+                max(free, key=lambda berth: (berth.room.gpus, berth.room.cpus, berth.room.memory)).held = True
+            return None
+        others = [berth for berth in self._berths if not berth.held and not berth.node.relief]
+        if not others or self._buyer.size < self._state.rules.max_nodes:
+            return None
+        return self._swap(task, min(others, key=self._cost_of_swapping))
+
+    def _cost_of_swapping(self, berth: _Berth) -> tuple[int, bool, int]:
+        tasks = berth.node.tasks.values()
+        return sum(not task.can_move for task in tasks), not berth.node.offer.spot, len(tasks)
+
+    def _swap(self, task: Task, victim: _Berth) -> _Berth | None:
+        node, buyer = victim.node, self._buyer
+        victim.held = True
+        buyer.count(node.offer, -1)
+        offer = buyer.choose(task.needs, 1)
+        # Work that has nowhere else to run would swap the node straight back, so it finishes first.
+        left = [berth.node.offer for berth in self._berths if berth is not victim] + (
+            [offer] if offer else []
+        )
+        stranded = any(not any(buyer.suits(each.needs, o) for o in left) for each in node.tasks.values())
+        is_awaited = victim.promised and not node.tasks
+        berth = None if stranded or is_awaited else self._buy(task, 1, instead_of=node)
+        if berth is None:
+            buyer.count(node.offer, 1)
+            return None
+        node.leaving, node.yields_place, victim.promised = f"makes way for {task.name}", True, False
+        berth.room.take(task.needs)
+        berth.promised = True
+        return berth

@@ -1,0 +1,183 @@
+"""What the planner knows."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from prefect_spot.market import MachineType, Needs, Offer, OfferKey, Terms
+from prefect_spot.planning.actions import Action, Remove
+from prefect_spot.planning.events import Refusal
+
+Strategy = Literal["priority", "cost", "balanced"]
+Shape = tuple[float, int, int, bool]  # the part of a task's needs that placement looks at
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A pool's rules. Durations are in real seconds."""
+
+    terms: Terms
+    zones: tuple[str, ...]
+    machine_types: tuple[str, ...]
+    min_nodes: int = 0
+    max_nodes: int = 2
+    strategy: Strategy = "cost"
+    on_demand_percent: float = 0
+    fallback: bool = True
+    max_wait: float = 86_400
+    max_price: float | None = None
+    max_node_age: float = 86_400
+    node_name: str = "node-{}"
+
+    def real(self, market_seconds: float) -> float:
+        return market_seconds / self.terms.speed
+
+
+class Phase(Enum):
+    LAUNCHING = auto()
+    BOOTING = auto()
+    READY = auto()
+    REMOVING = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    id: int
+    name: str
+    needs: Needs
+    arrived_at: float
+    node: "Node | None" = None
+    came_from: "Node | None" = None
+    started_at: float = 0
+    can_save: bool = False
+    has_saved: bool = False  # in this attempt
+    save_time: float = 0
+    finishes_at: float | None = None
+    draining: bool = False
+    barren_attempts: int = 0  # in a row, that ended before a save
+    barren_seconds: float = 0
+    unexplained_losses: int = 0
+
+    @property
+    def shape(self) -> Shape:
+        return self.needs.cpus, self.needs.memory, self.needs.gpus, self.needs.spot
+
+    @property
+    def can_move(self) -> bool:
+        return self.can_save and not self.needs.at_most_once
+
+
+@dataclass(slots=True)
+class Room:
+    cpus: float
+    memory: int
+    gpus: int
+
+    @classmethod
+    def of(cls, size: "MachineType | Room") -> "Room":
+        return cls(size.cpus, size.memory, size.gpus)
+
+    def holds(self, needs: Needs) -> bool:
+        return needs.cpus <= self.cpus + 1e-9 and needs.memory <= self.memory and needs.gpus <= self.gpus
+
+    def take(self, needs: Needs, times: int = 1) -> None:
+        self.cpus -= needs.cpus * times
+        self.memory -= needs.memory * times
+        self.gpus -= needs.gpus * times
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    name: str
+    offer: Offer
+    ordered_at: float
+    room: Room
+    phase: Phase = Phase.LAUNCHING
+    tasks: dict[int, Task] = field(default_factory=dict)
+    idle_since: float = 0
+    was_ready: bool = False
+    leaving: str | None = None  # why; it takes no more work and does not count towards max_nodes
+    yields_place: bool = False  # it leaves for other work's sake, so its tasks queue again
+    ends_at: float | None = None
+    has_notice: bool = False
+    relieves: "Node | None" = None  # stays in service until this node is ready
+    relief: "Node | None" = None
+    takes_over_from: "Node | None" = None  # a node that is leaving or lost
+    was_replaced: bool = False
+    lost_tasks: list[Task] | None = None  # set when the node is lost
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.offer})"
+
+    @property
+    def counts(self) -> bool:
+        """Whether it is one of the nodes that min_nodes and max_nodes count."""
+        return self.phase is not Phase.REMOVING and self.leaving is None and self.relieves is None
+
+
+@dataclass
+class Outage:
+    cause: Refusal
+    since: float
+    until: float
+
+
+@dataclass
+class State:
+    rules: Rules
+    nodes_named: int = 0
+    now: float = 0
+    offers: dict[OfferKey, Offer] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
+    tasks: dict[int, Task] = field(default_factory=dict)
+    waiting: dict[Shape, deque[Task]] = field(default_factory=dict)  # each oldest first
+    backlog: int = 0
+    outages: dict[OfferKey, Outage] = field(default_factory=dict)
+    shaken_until: dict[str, float] = field(default_factory=dict)  # zones that just took a node back
+    preemptions: Counter[OfferKey] = field(default_factory=Counter)
+    seconds_held: dict[OfferKey, float] = field(default_factory=dict)
+    durations: dict[str, float] = field(default_factory=dict)  # by task name
+    boot_time: float = 0
+    failed_boots: int = 0
+    starved_since: float | None = None
+    stopping: bool = False
+    actions: list[Action] = field(default_factory=list)
+
+    def fleet(self) -> Iterator[Node]:
+        return (node for node in self.nodes.values() if node.counts)
+
+    def enqueue(self, task: Task) -> None:
+        queue = self.waiting.setdefault(task.shape, deque())
+        if not queue or queue[-1].id < task.id:
+            queue.append(task)
+        else:
+            queue.insert(next(place for place, other in enumerate(queue) if other.id > task.id), task)
+
+    def release(self, task: Task) -> None:
+        """Takes a task off its node, or out of its queue."""
+        if node := task.node:
+            del node.tasks[task.id]
+            node.room.take(task.needs, -1)
+            node.idle_since = self.now
+            task.node = None
+        else:
+            self.waiting[task.shape].remove(task)
+            if not self.waiting[task.shape]:
+                del self.waiting[task.shape]
+
+    def untie(self, node: Node) -> None:
+        """Calls off any planned replacement that the node is part of."""
+        for old, new in ((node, node.relief), (node.relieves, node)):
+            if old and new:
+                old.relief = new.relieves = None
+
+    def remove(self, node: Node, reason: str) -> None:
+        if node.relieves:
+            node.relieves.was_replaced = False
+        self.untie(node)
+        node.leaving = node.leaving or reason
+        if node.phase in (Phase.BOOTING, Phase.READY):  # one that is launching goes when the launch returns
+            node.phase = Phase.REMOVING
+            self.actions.append(Remove(node.name, reason))

@@ -1,0 +1,152 @@
+"""Keeps the fleet as the pool wants it: cheap, mixed, spread, young, and no larger than the work."""
+
+from prefect_spot.market import Needs, Offer
+from prefect_spot.planning.buying import Buyer, highest_price
+from prefect_spot.planning.estimates import can_hand_over, move_pays, queued_work_per_slot, time_left
+from prefect_spot.planning.state import Node, Phase, State
+
+_LINGER = 10  # market seconds that an idle node waits for the flow's next stage, at least
+_ROTATE_AT = 0.8  # of a node's greatest age
+_REPLACED_AT_ONCE = 0.25  # of the fleet
+
+Change = tuple[Offer, str, str]  # the new offer, what to announce, and why
+
+
+def release_spare_nodes(state: State, buyer: Buyer, wanted: set[Node]) -> None:
+    # Keeping a node for as long as a new one would take to boot costs at most twice the best choice.
+    linger = max(state.rules.real(_LINGER), 1.5 * state.boot_time)
+    idle = [node for node in state.nodes.values() if not node.tasks and node.phase is not Phase.REMOVING]
+    for node in sorted(idle, key=lambda node: -node.offer.price):
+        if node.leaving or state.stopping:
+            state.remove(node, f"it {node.leaving}, and has no work" if node.leaving else "the job is ending")
+        elif node.counts and node.phase is Phase.READY and node not in wanted and not node.relief:
+            is_base = not node.offer.spot and buyer.on_demand <= buyer.on_demand_share(buyer.size - 1)
+            if state.now - node.idle_since >= linger and buyer.size > state.rules.min_nodes and not is_base:
+                buyer.count(node.offer, -1)
+                state.remove(node, "it is idle")
+
+
+def keep_minimum(state: State, buyer: Buyer) -> None:
+    anything = Needs()
+    while buyer.size < state.rules.min_nodes and (offer := buyer.choose(anything, 1)):
+        buyer.launch(offer, anything, f"starting {{}} to keep min_nodes at {state.rules.min_nodes}", None)
+
+
+class Renewal:
+    """Replaces working nodes by choice. The old node stays in service until the new one is ready."""
+
+    def __init__(self, state: State, buyer: Buyer) -> None:
+        self._state = state
+        self._buyer = buyer
+        self._nodes = [node for node in state.fleet() if node.phase is Phase.READY and not node.relief]
+        self._queued_work = queued_work_per_slot(state, sum(len(node.tasks) for node in self._nodes))
+        self._nothing_for: set[tuple[Needs, bool]] = set()
+
+    def run(self) -> None:
+        state, buyer = self._state, self._buyer
+        under_way = sum(node.relief is not None for node in state.nodes.values())
+        allowed = max(1, int(buyer.size * _REPLACED_AT_ONCE)) - under_way
+        for node in self._nodes:  # oldest first
+            if allowed <= 0:
+                return
+            if not self._may_change(node):
+                continue
+            buyer.count(node.offer, -1)
+            load = _load(node)
+            change = (
+                self._for_age_or_price(node, load)
+                or self._for_mix(node, load)
+                or self._for_balance(node, load)
+            )
+            if change is None:
+                buyer.count(node.offer, 1)
+                continue
+            offer, kind, why = change
+            node.relief = buyer.launch(offer, load, f"{why}; starting {{}} to take over", node, kind)
+            node.relief.relieves = node
+            node.was_replaced = True
+            allowed -= 1
+
+    def _may_change(self, node: Node) -> bool:
+        """A quick test that most nodes fail on most steps."""
+        buyer, rules = self._buyer, self._state.rules
+        surplus = buyer.on_demand - buyer.on_demand_share(buyer.size)
+        return (
+            (surplus < 0 if node.offer.spot else surplus > 0)
+            or self._is_old(node)
+            or self._is_dear(node)
+            or (rules.strategy == "balanced" and self._is_crowded(node.offer.zone, 2))
+        )
+
+    def _is_old(self, node: Node) -> bool:
+        age = self._state.rules.max_node_age
+        early = min(_ROTATE_AT * age, age - 6 * self._state.boot_time)  # a fleet is renewed in a few waves
+        return self._state.now - node.ordered_at >= max(age / 3, early)
+
+    def _is_dear(self, node: Node) -> bool:
+        state = self._state
+        offer = state.offers.get(node.offer.key, node.offer)
+        is_protected = state.now - node.ordered_at < state.rules.real(state.rules.terms.first_price_holds_for)
+        return offer.spot and not is_protected and offer.price > highest_price(state, offer)
+
+    def _is_crowded(self, zone: str, by: int) -> bool:
+        counts = self._buyer.by_zone
+        return counts[zone] - min(counts[each] for each in self._state.rules.zones) >= by
+
+    def _for_age_or_price(self, node: Node, load: Needs) -> Change | None:
+        if self._is_old(node):
+            why, kind = f"{node} is near its greatest age", "rotation"
+            left = node.ordered_at + self._state.rules.max_node_age - self._state.now
+            is_done_soon = all(2 * time_left(self._state, task) < left for task in node.tasks.values())
+            if is_done_soon and not self._state.waiting and self._buyer.size >= self._state.rules.min_nodes:
+                return None
+        elif self._is_dear(node):
+            why, kind = f"{node} now costs more than the bid, or than on-demand", "launch"
+        else:
+            return None
+        offer = self._buyer.choose(load, 1)
+        return (offer, kind, why) if offer else None
+
+    def _for_mix(self, node: Node, load: Needs) -> Change | None:
+        buyer = self._buyer
+        should_be_spot = buyer.on_demand >= buyer.on_demand_share(buyer.size + 1) and load.spot
+        if should_be_spot == node.offer.spot or not can_hand_over(self._state, node):
+            return None
+        offer = self._best(load, spot=should_be_spot)
+        if offer is None:
+            return None
+        if not should_be_spot:
+            return offer, "launch", f"{node} is needed on demand, for on_demand_percent"
+        is_kept_anyway = buyer.size < self._state.rules.min_nodes
+        if is_kept_anyway or move_pays(self._state, node, offer, self._queued_work):
+            return offer, "return", f"spot is back, and costs less than {node} for the work that is left"
+        return None
+
+    def _for_balance(self, node: Node, load: Needs) -> Change | None:
+        state, counts = self._state, self._buyer.by_zone
+        if state.rules.strategy != "balanced" or not self._is_crowded(node.offer.zone, 1):
+            return None
+        work = self._queued_work + max((time_left(state, task) for task in node.tasks.values()), default=0)
+        if work < 3 * state.boot_time or not can_hand_over(state, node):
+            return None
+        offer = self._best(load, spot=node.offer.spot)
+        if offer is None or counts[offer.zone] >= counts[node.offer.zone]:
+            return None
+        return offer, "rebalance", f"{node} is in a zone with more than its share of nodes"
+
+    def _best(self, load: Needs, *, spot: bool) -> Offer | None:
+        offer = None if (load, spot) in self._nothing_for else self._buyer.best(load, 1, spot=spot)
+        if offer is None:
+            self._nothing_for.add((load, spot))
+        return offer
+
+
+def _load(node: Node) -> Needs:
+    """All that the node's tasks need, as if they were one."""
+    needs = [task.needs for task in node.tasks.values()]
+    return Needs(
+        cpus=min(node.offer.machine_type.cpus, sum(each.cpus for each in needs) or 1),
+        memory=sum(each.memory for each in needs),
+        gpus=sum(each.gpus for each in needs),
+        spot=all(each.spot for each in needs),
+    )

@@ -1,0 +1,146 @@
+"""`resumable`: the checkpointed loop."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import islice
+from time import monotonic
+from typing import Any, TypeVar
+
+from prefect_spot.errors import UsageError
+from prefect_spot.progress.attempt import Attempt, log
+from prefect_spot.progress.call import current_call
+from prefect_spot.progress.slips import Guard, guard_loop
+from prefect_spot.progress.state import State, has_state_dict
+from prefect_spot.shipping.digest import Digester, Unstable
+from prefect_spot.shipping.pickling import Buffer
+from prefect_spot.units import Duration, seconds
+
+T = TypeVar("T")
+_LOOK_EVERY = 0.05
+
+
+def resumable(items: Iterable[T], state: object = None, every: Duration | None = None) -> Iterator[T]:
+    """Loops over `items`. After a preemption it goes on at the saved item, with `state` as it was then.
+
+    `items` is a sequence, or an iterable with `state_dict` and `load_state_dict`. `state` is restored in
+    place: a dict, list, set, array or object, or a tuple of those. `every` is the time between saves.
+    """
+    is_sequence = (
+        hasattr(items, "__len__") and hasattr(items, "__getitem__") and not isinstance(items, Mapping)
+    )
+    if not is_sequence and not has_state_dict(items):
+        cure = "sorted(items)" if isinstance(items, set | frozenset) else "list(items)"
+        raise UsageError(
+            f"resumable cannot find its place again in a {type(items).__name__}; "
+            f"pass {cure}, or an iterable with state_dict and load_state_dict"
+        )
+    interval = None if every is None else seconds(every)
+    kept = State((state, items) if has_state_dict(items) else state)
+    call = current_call()
+    call.claim("resumable")
+    return _loop(items, kept, interval, call.attempt)
+
+
+def _loop(items: Any, state: State, every: float | None, attempt: Attempt | None) -> Iterator[Any]:
+    guard = guard_loop(sys._getframe(1), state)
+    if guard is None:
+        if attempt:
+            log.warning(
+                "resumable is not the iterable of a for statement, so it saves nothing and a preemption starts "
+                "it over; loop with `for`, and collect the results in state"
+            )
+        yield from items
+        return
+    if attempt is None:
+        rest = iter(items)
+        yield from islice(rest, 1)
+        guard.check()
+        yield from rest
+    else:
+        if attempt.pacer.every is None:
+            attempt.pacer.every = every
+        yield from _Saver(items, state, guard, attempt).items()
+    guard.check()
+
+
+class _Saver:
+    def __init__(self, items: Any, state: State, guard: Guard, attempt: Attempt) -> None:
+        self._items = items
+        self._state = state
+        self._guard = guard
+        self._attempt = attempt
+        self._total = len(items) if isinstance(items, Sized) else None
+        self._header = {"items": _fingerprint(items), "state": state.shape()}
+        self._saved = self._restore()
+
+    def items(self) -> Iterator[Any]:
+        attempt, done = self._attempt, self._saved
+        # A save before the last item, not after it: the code that follows the loop may read its variables.
+        last = -1 if self._total is None else self._total - 1
+        attempt.begin_saving(done, self._total)
+        try:
+            asked_at = self._look(done, 0, is_last=False)
+            attempt.look_at = 0
+            for item in self._rest(done):
+                yield item
+                done += 1
+                now = monotonic()
+                if now >= attempt.look_at or done == last:
+                    now = self._look(done, now - asked_at, is_last=done == last)
+                asked_at = now
+        finally:
+            attempt.tell(can_save=False, done=done)
+
+    def _look(self, done: int, item_time: float, is_last: bool) -> float:
+        attempt, pacer, now = self._attempt, self._attempt.pacer, monotonic()
+        attempt.look_at = now + min(_LOOK_EVERY, pacer.interval())
+        if done == self._total:
+            return now
+        self._guard.check()
+        pacer.note_item(item_time)
+        if done > self._saved and (is_last or pacer.is_due(now)):
+            attempt.save(lambda: self._snapshot(done), done)
+            self._saved, now = done, monotonic()
+        if done == self._saved and pacer.must_leave(now):
+            attempt.leave()
+        attempt.count(done, now)
+        return now
+
+    def _snapshot(self, done: int) -> list[Buffer]:
+        header = json.dumps({**self._header, "done": done}).encode()
+        return [header, *self._state.snapshot(self._attempt.definitions)]
+
+    def _restore(self) -> int:
+        parts = self._attempt.restore()
+        if parts is None:
+            return 0
+        header = json.loads(bytes(parts[0]))
+        if self._header["items"] is None:
+            cause = "its items cannot be pickled, so they cannot be compared with the last attempt's"
+        elif header.get("items") != self._header["items"]:
+            cause = "its items differ from the last attempt's"
+        elif header["state"] != self._header["state"]:
+            cause = "its state is built differently from the last attempt's"
+        else:
+            self._state.restore(parts[1:], self._attempt.definitions)
+            return int(header["done"])
+        log.warning("resumable starts over: %s; make them the same on every run of the task", cause)
+        return 0
+
+    def _rest(self, done: int) -> Iterable[Any]:
+        items = self._items
+        if has_state_dict(items) or not done:
+            return items  # type: ignore[no-any-return]
+        if isinstance(items, range):
+            return items[done:]
+        if not isinstance(items, list) and (isinstance(items, Sequence) or not hasattr(items, "__iter__")):
+            return map(items.__getitem__, range(done, len(items)))  # an item may be dear to make
+        return islice(items, done, None)
+
+
+def _fingerprint(items: object) -> str | None:
+    try:
+        return type(items).__qualname__ if has_state_dict(items) else Digester().digest(items)
+    except Unstable:
+        return None

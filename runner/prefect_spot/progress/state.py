@@ -1,0 +1,174 @@
+"""A loop's state, saved and then restored in place.
+
+The mutable objects that the state holds when the loop begins are its anchors. A snapshot has each
+anchor's contents, and refers to anchors instead of copying them, so every local that names one still
+names the right object after a restore.
+"""
+
+import copyreg
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from prefect_spot.errors import UsageError
+from prefect_spot.shipping.pickling import Buffer, Definitions, dumps, loads
+
+_MAX_ANCHORS = 1000  # nearest first; deeper objects are saved too, but come back as copies
+_LISTS = (list, deque, bytearray, array)
+_IMMUTABLE = (type(None), int, float, complex, str, bytes, frozenset, range, type)
+
+
+class State:
+    def __init__(self, state: object) -> None:
+        for part in _parts(state):
+            if not _is_restorable(part):
+                raise UsageError(
+                    f"resumable: state holds a {type(part).__name__}, which cannot be restored in place; "
+                    'put it in a dict, as in state = {"total": 0}, and use state["total"] in the loop'
+                )
+        self._anchors: dict[str, Any] = {}
+        self._paths: dict[int, str] = {}
+        todo = deque([("", state)])
+        while todo and len(self._anchors) < _MAX_ANCHORS:
+            path, value = todo.popleft()
+            if id(value) in self._paths:
+                continue
+            if _is_restorable(value):
+                self._anchors[path] = value
+                self._paths[id(value)] = path
+            children = islice(_children(value), _MAX_ANCHORS)
+            todo.extend(
+                (f"{path}/{key!r}", child) for key, child in children if not isinstance(child, _IMMUTABLE)
+            )
+
+    def holds(self, value: object) -> bool:
+        return id(value) in self._paths
+
+    def shape(self) -> dict[str, str]:
+        """A snapshot fits only a state of the same shape."""
+        return {path: type(anchor).__qualname__ for path, anchor in self._anchors.items()}
+
+    def snapshot(self, definitions: Definitions) -> list[Buffer]:
+        contents = {path: _contents(anchor) for path, anchor in self._anchors.items()}
+        path_of = self._paths.get
+        try:
+            return dumps(contents, definitions, lambda value: path_of(id(value)))
+        except Exception as error:
+            raise UsageError(
+                f"resumable: state cannot be pickled ({error}); "
+                "keep files, locks and connections out of it, and open them before the loop"
+            ) from None
+
+    def restore(self, parts: Sequence[Buffer], definitions: Definitions) -> None:
+        contents = loads(parts, definitions, self._anchors.__getitem__)
+        for path in reversed(contents):  # inner objects first: an outer one may copy from them
+            _fill(self._anchors[path], contents[path])
+
+
+def has_state_dict(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _parts(state: object) -> Iterator[object]:
+    if isinstance(state, tuple):
+        for part in state:
+            yield from _parts(part)
+    elif state is not None:
+        yield state
+
+
+def _kind(value: Any) -> str | None:
+    """How a value is restored in place, if it can be."""
+    if isinstance(value, (*_IMMUTABLE, tuple)):
+        return None
+    if has_state_dict(value):
+        return "state_dict"
+    if isinstance(value, dict | set):
+        return "update"
+    if isinstance(value, _LISTS):
+        return "extend"
+    if hasattr(type(value), "__array_interface__"):
+        return "array" if value.flags.writeable else None
+    if hasattr(type(value), "copy_") and hasattr(value, "detach"):
+        return "tensor"
+    if hasattr(type(value), "bit_generator"):
+        return "generator"
+    try:
+        reduced: list[Any] = [*value.__reduce_ex__(4), None]
+    except Exception:
+        return None
+    make, arguments, state = reduced[:3]
+    if hasattr(value, "__setstate__") and state is not None:
+        return "setstate"
+    is_plain = make is copyreg.__newobj__ and len(arguments) == 1  # type: ignore[attr-defined]
+    return "attributes" if is_plain else None
+
+
+def _is_restorable(value: object) -> bool:
+    return _kind(value) is not None
+
+
+def _children(value: Any) -> Iterator[tuple[object, object]]:
+    kind = _kind(value)
+    if kind == "update" and isinstance(value, dict):
+        return iter(value.items())
+    if isinstance(value, tuple) or (kind == "extend" and isinstance(value, list | deque)):
+        return enumerate(value)
+    if kind == "attributes":
+        return iter(_attributes(value).items())
+    return iter(())
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    state: Any = value.__getstate__()
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    return {**(in_dict or {}), **(in_slots or {})}
+
+
+def _contents(anchor: Any) -> object:
+    match _kind(anchor):
+        case "state_dict":
+            return anchor.state_dict()
+        case "update":
+            return dict(anchor) if isinstance(anchor, dict) else set(anchor)
+        case "extend":
+            return list(anchor) if isinstance(anchor, list | deque) else anchor[:]
+        case "array":
+            return anchor.view()
+        case "tensor":
+            return anchor.detach()
+        case "generator":
+            return anchor.bit_generator.state
+        case "setstate":
+            return anchor.__reduce_ex__(4)[2]
+    return _attributes(anchor)
+
+
+def _fill(anchor: Any, contents: Any) -> None:
+    match _kind(anchor):
+        case "state_dict":
+            anchor.load_state_dict(contents)
+        case "update":
+            anchor.clear()
+            anchor.update(contents)
+        case "extend":
+            if isinstance(anchor, deque):
+                anchor.clear()
+            else:
+                del anchor[:]
+            anchor.extend(contents)
+        case "array":
+            anchor[...] = contents
+        case "tensor":
+            anchor.detach().copy_(contents)
+        case "generator":
+            anchor.bit_generator.state = contents
+        case "setstate":
+            anchor.__setstate__(contents)
+        case _:
+            for name in _attributes(anchor).keys() - contents.keys():
+                object.__delattr__(anchor, name)
+            for name, value in contents.items():
+                object.__setattr__(anchor, name, value)

@@ -1,0 +1,250 @@
+"""An entered runner: turns submissions into engines that wait for their inputs and for a seat."""
+
+import asyncio
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefect import Task
+from prefect.context import FlowRunContext
+from prefect.futures import PrefectFuture
+from prefect.logging import get_run_logger
+from prefect.task_engine import BaseTaskRunEngine, run_task_async, run_task_sync
+
+from prefect_spot.errors import SpotError, UsageError
+from prefect_spot.market import Needs
+from prefect_spot.requirements import needs_of
+from prefect_spot.runner import scenes, threads
+from prefect_spot.runner.admission import GiveUpSeat
+from prefect_spot.runner.job import RunningJob
+from prefect_spot.runner.keys import Scope, SpotFuture, flow_contexts, input_digester, upstream_futures
+from prefect_spot.runner.pools import FoundPool, PoolName, find_pool
+from prefect_spot.runner.registry import Hold
+from prefect_spot.runner.remote import RemoteCall, unrepeatable
+from prefect_spot.shipping.digest import Digester, Unstable
+from prefect_spot.shipping.function import Function, pack_function
+
+_active: ContextVar["Dispatcher | None"] = ContextVar("spot_dispatcher", default=None)
+_kept_for_retry: ContextVar[Hold | None] = ContextVar("spot_hold", default=None)
+
+
+@dataclass
+class _Batch:
+    """What the calls of one `map` share, so that it is packed and digested once."""
+
+    digester: Digester = field(default_factory=input_digester)
+    function: Function | SpotError | None = None
+
+
+class Dispatcher:
+    def __init__(self, runner: object, pool: PoolName) -> None:
+        self._runner = runner
+        self._outer = _active.get()
+        self._found: FoundPool = self._outer._found if self._outer and pool is None else find_pool(pool)
+        self._hold = None if self._outer else _kept_for_retry.get()
+        self._scopes: dict[tuple[uuid.UUID, int], tuple[Scope, bytes]] = {}
+        self._unfinished: dict[Future[Any], RemoteCall | None] = {}
+        self._changed = threading.Condition()
+        self._opening = threading.Lock()
+        self._batches = threading.local()
+        self._told_of_home = False
+        _kept_for_retry.set(None)
+        self._token = _active.set(self)
+
+    def submit(
+        self, task: Task[..., Any], parameters: dict[str, Any], wait_for: Any, dependencies: Any
+    ) -> SpotFuture:
+        future: Future[Any] = Future()
+        task_run_id, context = uuid.uuid4(), copy_context()
+        call = None if task.isgenerator else self.remote_call(task, parameters, wait_for)
+
+        def run_engine() -> Any:
+            engine_task = call.as_task() if call else task
+            arguments: Any = (engine_task, task_run_id, None, parameters, wait_for, "state", dependencies)
+            return (
+                asyncio.run(run_task_async(*arguments)) if engine_task.isasync else run_task_sync(*arguments)
+            )
+
+        def start(give_up_seat: GiveUpSeat) -> bool:
+            if call:
+                call.after_try = give_up_seat
+            if has_started := threads.start(future, lambda: context.run(run_engine)):
+                future.add_done_callback(lambda _: give_up_seat())
+            return has_started
+
+        self._track(future, call)
+        if call is None:  # a generator's items are consumed at home
+            start(lambda: None)
+            return SpotFuture(task_run_id, future, unrepeatable())
+        capacity = call.job.capacity(task.name, call.needs)
+        _after_all(call.upstream, lambda: call.job.admission.admit(call.needs, capacity, start))
+        return SpotFuture(task_run_id, future, call.identity)
+
+    @contextmanager
+    def mapping(self) -> Iterator[None]:
+        self._batches.current = _Batch()
+        try:
+            yield
+        finally:
+            self._batches.current = None
+
+    def remote_call(self, task: Task[..., Any], parameters: dict[str, Any], wait_for: Any) -> RemoteCall:
+        context = FlowRunContext.get()
+        assert context and context.flow_run
+        job, needs = self._job(context), needs_of(task.fn) or Needs()
+        job.capacity(task.name, needs)
+        if (run := (context.flow_run.id, context.flow_run.run_count)) not in self._scopes:
+            self._scopes.setdefault(run, (Scope(context), scenes.flow_scene(context)))
+        scope, flow_scene = self._scopes[run]
+        batch = getattr(self._batches, "current", None) or _Batch()
+        if batch.function is None:
+            try:
+                batch.function = pack_function(task.fn, task.name)
+            except SpotError as error:  # it fails the task run, not the flow that submits it
+                batch.function = error
+        try:
+            code = batch.function.digest if isinstance(batch.function, Function) else ""
+            identity = scope.identify(batch.digester, code, parameters, wait_for)
+        except Unstable as cause:
+            identity = unrepeatable()
+            if job.is_first(f"unstable {task.name}"):
+                words = "the inputs of %s have no stable digest (%s), so a resumed job runs it again"
+                job.log.warning(words, task.name, cause)
+        return RemoteCall(
+            job, task, needs, batch.function, identity, upstream_futures(parameters, wait_for), flow_scene
+        )
+
+    def divert(self, engine: BaseTaskRunEngine[..., Any]) -> None:
+        """Sends a call that did not come through our runner to a node, if its task has `@needs`."""
+        task = engine.task
+        if needs_of(task.fn) is None or task.isgenerator:
+            return self._tell_of_home(task.name)
+        call = self.remote_call(task, engine.parameters or {}, engine.wait_for)
+        call.job.count_submitted()
+        call.after_try = _once(call.job.count_finished)
+
+        async def awaited() -> Any:
+            future = call.job.threads.submit(copy_context().run, call.run)
+            try:
+                return await asyncio.wrap_future(future)
+            finally:
+                call.cancel() if not future.done() else None
+
+        engine.task = call.as_task(awaited if task.isasync else None)
+        return None
+
+    def cancel_job(self) -> None:
+        if self._outer:
+            self._outer.cancel_job()
+        elif self._hold:
+            self._hold.job.cancel()
+        self._cancel_calls()
+
+    def finish(self, error: BaseException | None) -> None:
+        """Waits for tasks that nobody waited for, as the default runner does, and lets go of the job."""
+        _active.reset(self._token)
+        outcome: str | None = "cancelled"
+        try:
+            if error is None:
+                self._wait()
+                outcome = self._hold.outcome() if self._hold else None
+            elif isinstance(error, Exception):
+                outcome = "failed"
+        finally:
+            self._cancel_calls()
+            if self._hold and outcome is None:
+                _kept_for_retry.set(self._hold)
+            elif self._hold and outcome:
+                self._hold.release(outcome)
+            self._wait(timeout=5)  # cancelled engines record their last state
+
+    def _job(self, context: FlowRunContext) -> RunningJob:
+        job = self._outer._job(context) if self._outer else self._held(context).job
+        if self._found.pool is not job.pool and self._found.pool.model_dump() != job.pool.model_dump():
+            raise UsageError(
+                f'a subflow asks for {self._found.place}, but its job runs on pool "{job.pool.name}", and a job has '
+                "one fleet; give the subflow SpotTaskRunner() with no pool, or run it as a deployment of its own"
+            )
+        return job
+
+    def _held(self, context: FlowRunContext) -> Hold:
+        own = next(each for each in flow_contexts(context) if each.task_runner is self._runner)
+        with self._opening:
+            if self._hold and own.flow_run and self._hold.flow_run_id != own.flow_run.id:
+                self._hold.release("interrupted")  # kept for a retry that never came
+                self._hold = None
+            self._hold = self._hold or Hold(own, self._found)
+            return self._hold
+
+    def _track(self, future: Future[Any], call: RemoteCall | None) -> None:
+        def forget(_: object) -> None:
+            if call:
+                call.job.count_finished()
+            with self._changed:
+                del self._unfinished[future]
+                self._changed.notify_all()
+
+        if call:
+            call.job.count_submitted()
+        with self._changed:
+            self._unfinished[future] = call
+        future.add_done_callback(forget)
+
+    def _wait(self, timeout: float | None = None) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unfinished, timeout)
+
+    def _cancel_calls(self) -> None:
+        # Newest first: a task that waits for another must not be started by the other's end.
+        for future, call in reversed(list(self._unfinished.items())):
+            if not future.cancel() and call:
+                call.cancel()
+
+    def _tell_of_home(self, task: str) -> None:
+        if self._outer:
+            self._outer._tell_of_home(task)
+        elif not self._told_of_home and (context := FlowRunContext.get()):
+            self._told_of_home = True
+            get_run_logger(context).info(
+                "%s runs in the flow's process, and would run again after its loss; so does every task that is a "
+                "generator, or has no @needs and is not submitted to this runner",
+                task,
+            )
+
+
+def _after_all(futures: list[PrefectFuture[Any]], then: Callable[[], None]) -> None:
+    left, lock = len(futures) + 1, threading.Lock()
+
+    def count(_: object = None) -> None:
+        nonlocal left
+        with lock:
+            left -= 1
+            is_last = not left
+        if is_last:
+            then()
+
+    for future in futures:
+        future.add_done_callback(count)
+    count()
+
+
+def _once(call: Callable[[], None]) -> Callable[[], None]:
+    calls = [call]
+    return lambda: calls.pop()() if calls else None
+
+
+def _set_up_engine(engine: BaseTaskRunEngine[..., Any]) -> None:
+    _prefects_set_up(engine)
+    if (dispatcher := _active.get()) and not hasattr(engine.task.fn, "__spot_remote__"):
+        dispatcher.divert(engine)
+
+
+# A direct call uses no task runner, and by the time its function runs, its timeout has started at home.
+# The engine's set-up is the one place that every call passes before that. Outside our flows it is unchanged.
+_prefects_set_up = BaseTaskRunEngine.__post_init__
+BaseTaskRunEngine.__post_init__ = _set_up_engine  # type: ignore[method-assign, assignment]

@@ -1,0 +1,216 @@
+"""A job in the process that owns it: its store, claim, ledger rows, channel and fleet."""
+
+import atexit
+import itertools
+import threading
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+
+from prefect.context import FlowRunContext
+from prefect.logging import get_run_logger
+from prefect.settings import get_current_settings
+
+from prefect_spot.backend import Order
+from prefect_spot.channel.dask_setup import make_credentials
+from prefect_spot.channel.hub import Hub
+from prefect_spot.channel.messages import Boot, Code, Welcome
+from prefect_spot.errors import StoreError
+from prefect_spot.fleet.books import Books
+from prefect_spot.fleet.clock import SystemClock
+from prefect_spot.fleet.fleet import Fleet
+from prefect_spot.fleet.provider import Provider
+from prefect_spot.home import home
+from prefect_spot.ledger.database import Ledger
+from prefect_spot.ledger.recorder import Recorder
+from prefect_spot.ledger.tables import AttemptRow, JobRow
+from prefect_spot.market import Needs
+from prefect_spot.planning.actions import Launch
+from prefect_spot.planning.planner import Planner
+from prefect_spot.runner import scenes
+from prefect_spot.runner.admission import Admission
+from prefect_spot.runner.cargo import Cargo
+from prefect_spot.runner.pools import CheckedPool, FoundPool, check_needs
+from prefect_spot.runner.threads import Threads
+from prefect_spot.store.journal import attempt_id, prune_all_checkpoints
+from prefect_spot.store.objects import Store
+from prefect_spot.store.ownership import AlreadyOwned, JobRecord, Ownership, open_record
+from prefect_spot.units import counted
+
+SAVE_GRACE = 15  # seconds for tasks to save in when a job ends under them; Prefect allows 30 in all
+_REMOVAL_GRACE = 120
+
+
+class RunningJob:
+    def __init__(self, root: FlowRunContext, found: FoundPool) -> None:
+        assert root.flow_run is not None
+        self.id = str(root.flow_run.id)
+        self.pool = found.pool
+        self.log = get_run_logger(root)
+        self.admission = Admission()
+        self.attempted: set[str] = set()  # task keys
+        self.is_cancelled = False
+        self._outcome = "interrupted"
+        self._said: set[str] = set()
+        self._attempts = itertools.count(1)
+        self._submitted, self._finished = itertools.count(1), itertools.count(1)
+        self._claiming = threading.Lock()
+        with ExitStack() as self._parts:
+            self._open(root, CheckedPool(found))
+            self._parts = self._parts.pop_all()
+        atexit.register(self.close, "interrupted")
+
+    def capacity(self, task: str, needs: Needs) -> int:
+        """How many such tasks the pool can run at once. Raises if it can run none."""
+        return self.pool.max_nodes * check_needs(task, needs, self.pool.name, self._types)
+
+    def may_have_run(self, task_key: str) -> bool:
+        """If not, the store has nothing of that task, and there is no attempt to fence off."""
+        return self.owner > 1 or task_key in self.attempted
+
+    def next_attempt(self) -> str:
+        return attempt_id(self.owner, next(self._attempts))
+
+    def count_submitted(self) -> None:
+        self.books.recorder.note(self.books.job, tasks_submitted=next(self._submitted))
+
+    def count_finished(self) -> None:
+        self.books.recorder.note(self.books.job, tasks_finished=next(self._finished))
+
+    def is_first(self, topic: str) -> bool:
+        """For things that the log says once."""
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        self.fleet.revoke()
+
+    def close(self, outcome: str) -> None:
+        atexit.unregister(self.close)
+        self._outcome = "cancelled" if self.is_cancelled else outcome
+        self._parts.close()
+
+    def order(self, launch: Launch) -> Order:
+        offer, backend = launch.offer, self._provider.backend
+        boot = Boot(
+            name=launch.node,
+            zone=offer.zone,
+            machine_type=offer.machine_type.name,
+            spot=offer.spot,
+            cpus=offer.machine_type.cpus,
+            gpus=offer.machine_type.gpus,
+            notice=backend.terms.notice,
+            lease=self.lease,
+            host=backend.host,
+            store=self.store.folder,
+            credentials=self._credentials,
+            scheduler=self.hub.address,
+        )
+        return Order(launch.node, offer, launch.bid, self.lease, self._rules.max_node_age, boot.to_text())
+
+    def welcome(self, preload: list[Code]) -> Welcome:
+        return Welcome(self._env, self._settings, preload)
+
+    def backlog(self) -> int:
+        return self.admission.backlog()
+
+    def renew_claim(self, state: str = "running") -> None:
+        with self._claiming:
+            if self._ownership.claim.state == "running":
+                self.books.recorder.note(self.books.job, alive_until=time.time() + self.lease)
+                with suppress(StoreError):  # the next renewal tries again
+                    spend, named = self._earlier_spend + self.books.spend(), self._planner.state.nodes_named
+                    self._ownership.renew(state=state, spend_usd=spend, nodes_launched=named)
+
+    def _open(self, root: FlowRunContext, checked: CheckedPool) -> None:
+        """Each part is undone by `close`, in reverse. All that can be refused comes before the fleet."""
+        assert root.flow and root.flow_run
+        clock, self.lease = SystemClock(), checked.lease
+        self._env, self._settings = checked.env(), scenes.settings()
+        self.store = Store(str(checked.store / self.id))
+        entrypoint = f"{root.flow.fn.__module__}:{root.flow.fn.__qualname__}"
+        record = open_record(
+            self.store, JobRecord(self.id, root.flow.name, entrypoint, checked.on_record(), clock.now())
+        )
+        backend = checked.backend(self.id, record.started_at)
+        self._provider = Provider(backend, clock)
+        offers = self._provider.offers()
+        self._rules = checked.rules(backend, offers, self.id)
+        self._types = {o.machine_type for o in offers if o.machine_type.name in self._rules.machine_types}
+        recorder = Recorder(Ledger())
+        self._parts.callback(recorder.close)
+
+        self._ownership = Ownership(self.store, self.lease, clock.now)
+        claim = self._ownership.claim
+        self.owner, self._earlier_spend = claim.number, claim.spend_usd
+        row = JobRow(
+            id=self.id,
+            flow=root.flow.name,
+            run_name=root.flow_run.name,
+            pool=checked.on_record(),
+            terms=asdict(backend.terms),
+            process=asdict(claim.process),
+            started_at=record.started_at,
+            alive_until=claim.expires_at,
+        )
+        self.books = Books(recorder, recorder.note(row), self.owner, backend, clock, self.log)
+        self._planner = Planner(self._rules, max(claim.nodes_launched, self._take_over()))
+        self.cargo = Cargo(self.store, without=[home(), checked.store, get_current_settings().home.resolve()])
+        self._parts.callback(self._release)
+
+        self.threads = Threads()
+        self.fleet = Fleet(self._planner, self._provider, self.books, self, clock, self.threads)
+        self._credentials = f"credentials/{self.owner:06d}"
+        self.fleet.channel = self.hub = Hub(
+            make_credentials(self.store, self._credentials), self.fleet.on_message
+        )
+        self._parts.callback(self.hub.stop)
+        loop = threading.Thread(target=self.fleet.run, name="spot-fleet", daemon=True)
+        loop.start()
+        self._parts.callback(self._stop_fleet, loop)
+        self.log.info("job %s runs its tasks on %s", self.id, _describe(checked))
+
+    def _take_over(self) -> int:
+        """Ends the last owner's nodes before anything is dispatched. Returns the highest node number used."""
+        if self.owner == 1:
+            return 0
+        machines = self._provider.machines()
+        self._remove_leftovers()
+        ledger = self.books.recorder.ledger
+        for attempt in ledger.rows(AttemptRow, self.id, AttemptRow.outcome == "running"):
+            self.books.recorder.note(attempt, outcome="interrupted")
+        return max((int(machine.name.split("-")[1]) for machine in machines), default=0)
+
+    def _remove_leftovers(self) -> None:
+        for machine in self._provider.machines():
+            last_word = machine if machine.state == "gone" else self._provider.remove(machine.name)
+            self.books.settle(filter(None, [last_word]))
+
+    def _stop_fleet(self, loop: threading.Thread) -> None:
+        try:
+            deadline = time.monotonic() + SAVE_GRACE + 1
+            while self.fleet.tickets and time.monotonic() < deadline:
+                time.sleep(0.02)
+        finally:
+            self.fleet.close()
+            loop.join(_REMOVAL_GRACE)
+            if self._planner.state.nodes:  # the loop has failed, or a call hangs
+                self._remove_leftovers()
+
+    def _release(self) -> None:
+        failure = self.fleet.failure if hasattr(self, "fleet") else None
+        self.books.recorder.note(self.books.job, state=self._outcome, ended_at=time.time(), error=failure)
+        with suppress(AlreadyOwned, StoreError):  # the next owner tidies up
+            self._ownership.renew()
+            self.store.prune("credentials")
+            self.cargo.discard()
+            if self._outcome == "completed":
+                prune_all_checkpoints(self.store)
+            self.renew_claim(self._outcome)
+
+
+def _describe(checked: CheckedPool) -> str:
+    pool = checked.pool
+    return f'pool "{pool.name}" ({pool.backend}, at most {counted(pool.max_nodes, "node")})'

@@ -1,0 +1,73 @@
+"""The jobs that this process runs. A job is open for as long as a flow run with our runner holds it."""
+
+import threading
+from dataclasses import dataclass, field
+from uuid import UUID
+
+from prefect.client.orchestration import get_client
+from prefect.context import FlowRunContext
+
+from prefect_spot.errors import UsageError
+from prefect_spot.runner.job import RunningJob
+from prefect_spot.runner.keys import flow_contexts
+from prefect_spot.runner.pools import FoundPool
+
+_OUTCOMES = {
+    "COMPLETED": "completed",
+    "FAILED": "failed",
+    "CANCELLED": "cancelled",
+    "CANCELLING": "cancelled",
+}
+
+
+@dataclass
+class _Entry:
+    job: RunningJob | None = None
+    holders: set[UUID] = field(default_factory=set)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+_entries: dict[UUID, _Entry] = {}
+
+
+class Hold:
+    """One flow run's hold on its job. It lasts across the run's retries."""
+
+    def __init__(self, context: FlowRunContext, found: FoundPool) -> None:
+        root = flow_contexts(context)[-1]
+        assert context.flow_run and root.flow_run
+        self.flow_run_id = context.flow_run.id
+        self._entry = entry = _entries.setdefault(root.flow_run.id, _Entry())
+        with entry.lock:
+            if entry.job is None:
+                if found.is_default and root.flow_run.deployment_id:
+                    raise UsageError(
+                        "this deployment run has no pool; give SpotTaskRunner one, or set PREFECT_SPOT_POOL "
+                        'in the job variables\' env ("emulator" runs tasks on this machine)'
+                    )
+                entry.job = RunningJob(root, found)
+                if found.is_default:
+                    entry.job.log.info("no pool is set, so tasks run on the emulator, on this machine")
+            self.job: RunningJob = entry.job
+            entry.holders.add(self.flow_run_id)
+
+    def outcome(self) -> str | None:
+        """How the flow run has ended; None if it is about to be tried again."""
+        try:
+            with get_client(sync_client=True) as client:
+                state = client.read_flow_run(self.flow_run_id).state
+        except Exception:
+            return "interrupted"
+        return (
+            None
+            if state and state.is_running()
+            else _OUTCOMES.get(state.type.value if state else "", "interrupted")
+        )
+
+    def release(self, outcome: str) -> None:
+        entry = self._entry
+        with entry.lock:
+            entry.holders.discard(self.flow_run_id)
+            if not entry.holders and entry.job is self.job:
+                entry.job = None
+                self.job.close(outcome)

@@ -1,0 +1,101 @@
+"""`SpotTaskRunner`."""
+
+import os
+from collections.abc import Iterable
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Self
+
+from prefect import Task
+from prefect.futures import PrefectFuture, PrefectFutureList
+from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
+
+from prefect_spot.errors import UsageError
+from prefect_spot.pool import Pool
+from prefect_spot.progress.call import running_attempt
+from prefect_spot.runner.pools import PoolName
+from prefect_spot.units import Duration
+
+if TYPE_CHECKING:
+    from prefect_spot.runner.dispatch import Dispatcher
+
+
+class SpotTaskRunner(TaskRunner[PrefectFuture[Any]]):
+    """Runs a flow's submitted and mapped tasks on spot nodes, checkpointed.
+
+    `pool` is a `Pool`, the path of a pool file, `"block:NAME"` or `"emulator"`. Without one it is
+    `$PREFECT_SPOT_POOL`, or else the emulator.
+    """
+
+    def __init__(
+        self,
+        pool: PoolName = None,
+        *,
+        deadline: Duration | datetime | None = None,
+        budget: float | None = None,
+    ) -> None:
+        super().__init__()
+        for name, value in (("deadline", deadline), ("budget", budget)):
+            if value is not None:
+                raise UsageError(
+                    f"SpotTaskRunner: {name}= is not supported, and would not be kept; remove it"
+                )
+        if not (pool is None or isinstance(pool, Pool | str | os.PathLike)):
+            raise UsageError(
+                f'SpotTaskRunner: pool is a {type(pool).__name__}; give a Pool, a YAML path, "block:NAME" or "emulator"'
+            )
+        self.pool = pool
+        self._dispatcher: Dispatcher | None = None
+
+    def duplicate(self) -> Self:
+        if running_attempt():  # a subflow inside a task's body stays on that node
+            return ThreadPoolTaskRunner()  # type: ignore[return-value]
+        return type(self)(self.pool)
+
+    def submit(
+        self,
+        task: Task[..., Any],
+        parameters: dict[str, Any],
+        wait_for: Iterable[PrefectFuture[Any]] | None = None,
+        dependencies: dict[str, set[Any]] | None = None,
+    ) -> PrefectFuture[Any]:
+        return self._entered().submit(task, parameters, wait_for, dependencies)
+
+    def map(
+        self,
+        task: Task[..., Any],
+        parameters: dict[str, Any],
+        wait_for: Iterable[PrefectFuture[Any]] | None = None,
+    ) -> PrefectFutureList[Any]:
+        with self._entered().mapping():
+            return super().map(task, parameters, wait_for)
+
+    def cancel_all(self) -> None:
+        """Prefect calls this on SIGTERM, more than once, and on runners that were never entered."""
+        if self._dispatcher:
+            self._dispatcher.cancel_job()
+
+    def __enter__(self) -> Self:
+        from prefect_spot.runner.dispatch import (
+            Dispatcher,  # loads Dask and SQLModel, which nodes' children skip
+        )
+
+        self._dispatcher = Dispatcher(self, self.pool)
+        return super().__enter__()
+
+    def __exit__(self, exc_type: Any, exc_value: Any, traceback: Any) -> None:
+        try:
+            self._entered().finish(exc_value)
+        finally:
+            self._dispatcher = None
+            super().__exit__(exc_type, exc_value, traceback)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SpotTaskRunner) and self.pool == other.pool
+
+    def __reduce__(self) -> tuple[type[Self], tuple[PoolName]]:
+        return type(self), (self.pool,)
+
+    def _entered(self) -> "Dispatcher":
+        if self._dispatcher is None:
+            raise RuntimeError("Task runner is not started")
+        return self._dispatcher

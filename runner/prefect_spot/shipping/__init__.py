@@ -1,0 +1,1 @@
+"""How functions, values and project code get to a node and back, and how they are told apart."""

@@ -1,0 +1,148 @@
+"""Pickles whose large buffers are not copied, and whose classes come home as themselves.
+
+A class or function that a node cannot import, such as one in a script or a notebook, goes out by value.
+Both sides list those as `Definitions`, and what the node stores refers to them by name.
+"""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from prefect_spot.shipping.origins import is_importable, is_project
+
+Buffer = bytes | bytearray | memoryview
+Definitions = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outbound:
+    parts: list[Buffer]
+    definitions: Definitions
+    modules: set[str]  # the project's modules that it refers to
+
+
+def pack(value: object) -> Outbound:
+    """Pickles a value for a node."""
+    pickler = _Packer()
+    pickler.dump(value)
+    pickler.dump(dict(pickler.definitions))
+    return Outbound(pickler.parts(), pickler.definitions, pickler.modules)
+
+
+def can_pack(value: object) -> bool:
+    try:
+        pack(value)
+    except Exception:
+        return False
+    return True
+
+
+def pack_flat(value: object) -> bytes:
+    """As `pack`, for small values that go inside a message."""
+    return pickle.dumps([bytearray(part) for part in pack(value).parts])
+
+
+def unpack_flat(data: bytes) -> Any:
+    return unpack(pickle.loads(data))[0]
+
+
+def unpack(parts: Sequence[Buffer]) -> tuple[Any, Definitions]:
+    unpickler = _Unpickler(parts, {})
+    return unpickler.load(), unpickler.load()
+
+
+def dumps(
+    value: object, definitions: Definitions, persistent_id: Callable[[object], object] | None = None
+) -> list[Buffer]:
+    """Pickles a value on a node, for home or for a later attempt."""
+    pickler = _Returner(definitions) if persistent_id is None else _Anchored(definitions, persistent_id)
+    pickler.dump(value)
+    return pickler.parts()
+
+
+def loads(
+    parts: Sequence[Buffer], definitions: Definitions, persistent_load: Callable[[Any], object] | None = None
+) -> Any:
+    return _Unpickler(parts, definitions, persistent_load).load()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        self._buffers: list[pickle.PickleBuffer] = []
+        super().__init__(self._file, protocol=5, buffer_callback=self._buffers.append)
+
+    def parts(self) -> list[Buffer]:
+        return [self._file.getvalue(), *(buffer.raw() for buffer in self._buffers)]
+
+
+class _Packer(_Pickler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.definitions: Definitions = {}
+        self.modules: set[str] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, type | FunctionType | ModuleType):
+            return NotImplemented
+        module = obj.__name__ if isinstance(obj, ModuleType) else str(obj.__module__)
+        if module not in self.modules and is_project(module):
+            self.modules.add(module)
+            if module != "__main__" and module in sys.modules and not is_importable(module):
+                cloudpickle.register_pickle_by_value(sys.modules[module])
+        by_value = super().reducer_override(obj)
+        if by_value is not NotImplemented:
+            self.definitions.setdefault(f"{module}:{getattr(obj, '__qualname__', '')}", obj)
+        return by_value
+
+
+class _Returner(_Pickler):
+    def __init__(self, definitions: Definitions) -> None:
+        super().__init__()
+        self._names = {id(definition): name for name, definition in definitions.items()}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self._names:
+            return definition, (self._names[id(obj)],)
+        return super().reducer_override(obj)
+
+
+class _Anchored(_Returner):
+    def __init__(self, definitions: Definitions, persistent_id: Callable[[object], object]) -> None:
+        self._persistent_id = persistent_id
+        super().__init__(definitions)
+
+    def persistent_id(self, obj: object) -> object:
+        return self._persistent_id(obj)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(
+        self,
+        parts: Sequence[Buffer],
+        definitions: Definitions,
+        anchors: Callable[[Any], object] | None = None,
+    ) -> None:
+        self._definitions = definitions
+        self._anchors = anchors
+        super().__init__(io.BytesIO(parts[0]), buffers=parts[1:])
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, definition.__name__):
+            return self._definitions.__getitem__
+        return super().find_class(module, name)
+
+    def persistent_load(self, pid: Any) -> object:
+        assert self._anchors is not None
+        return self._anchors(pid)
+
+
+def definition(name: str) -> object:
+    """Stands in a stored pickle for the look-up that `loads` does. Its name is part of the format."""
+    raise pickle.UnpicklingError(f"{name} is known only to the task that stored it")

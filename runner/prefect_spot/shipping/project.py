@@ -1,0 +1,107 @@
+"""The project's code, as one archive per folder."""
+
+import io
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from humanfriendly import format_size
+from pathspec import GitIgnoreSpec
+
+from prefect_spot.errors import UsageError
+
+MAX_FILES = 20_000
+MAX_BYTES = 200_000_000
+MAX_DATA_FILE_BYTES = 10_000_000  # a larger file that is not code is data, and stays at home
+
+_CODE = (".py", ".so")
+_NEVER = GitIgnoreSpec.from_lines(
+    [
+        *(".*", "__pycache__/", "node_modules/", "*.env", "*.pem", "*.key", "*.p12", "*.pfx"),
+        *("id_rsa*", "id_ecdsa*", "id_ed25519*", "*credentials*.json", "*service?account*.json"),
+    ]
+)
+_IGNORE_FILES = (".gitignore", ".prefectignore")
+
+Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def project_files(root: Path, *, whole: bool = False, without: Sequence[Path] = ()) -> dict[Path, int]:
+    """What is shipped from a folder, with sizes: all of it, or only its modules and packages."""
+    # A script may lie in a folder like these, but the rest of that folder is not its project.
+    loose = any(
+        folder.resolve().is_relative_to(root) for folder in (Path.home(), Path(tempfile.gettempdir()))
+    )
+    files: dict[Path, int] = {}
+    for file in _walk(root, [], without, only_importable=loose or not whole):
+        size = file.stat().st_size
+        if size <= MAX_DATA_FILE_BYTES or file.suffix in _CODE:
+            files[file] = size
+        if len(files) > MAX_FILES:
+            raise _too_large(root, f"more than {MAX_FILES:,} files; the last was {file.relative_to(root)}")
+    if (total := sum(files.values())) > MAX_BYTES:
+        largest = sorted(files, key=files.__getitem__, reverse=True)[:5]
+        names = ", ".join(f"{file.relative_to(root)} ({format_size(files[file])})" for file in largest)
+        raise _too_large(
+            root, f"{format_size(total)}, over {format_size(MAX_BYTES)}; the largest are {names}"
+        )
+    return files
+
+
+def archive(root: Path, *, whole: bool, without: Sequence[Path]) -> memoryview:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", dereference=True) as tar:
+        for file in project_files(root, whole=whole, without=without):
+            tar.add(file, file.relative_to(root).as_posix())
+    return buffer.getbuffer()
+
+
+def extract(data: memoryview, folder: Path) -> None:
+    """Several processes of a node may do this at once; the first to finish wins."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+        tarfile.open(fileobj=io.BytesIO(data)) as tar,
+    ):
+        staged = Path(scratch, "code")
+        staged.mkdir()
+        tar.extractall(staged, filter="data")
+        try:
+            staged.rename(folder)
+        except OSError:
+            if not folder.is_dir():
+                raise
+
+
+def _walk(folder: Path, rules: Rules, without: Sequence[Path], *, only_importable: bool) -> Iterator[Path]:
+    for ignore_file in (folder / name for name in _IGNORE_FILES):
+        if ignore_file.is_file():
+            lines = ignore_file.read_text("utf-8-sig", errors="replace").splitlines()
+            rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
+    for path in sorted(folder.iterdir()):
+        slash = "/" if path.is_dir() else ""
+        if _NEVER.match_file(path.name + slash) or path in without or not os.access(path, os.R_OK):
+            continue
+        if any(spec.match_file(path.relative_to(base).as_posix() + slash) for base, spec in rules):
+            continue
+        if not slash:
+            if path.is_file() and (path.suffix in _CODE or not only_importable):
+                yield path
+        elif _is_shipped_folder(path, only_importable):
+            yield from _walk(path, rules, without, only_importable=False)
+
+
+def _is_shipped_folder(folder: Path, only_importable: bool) -> bool:
+    if (folder / "__init__.py").exists():
+        return True
+    is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+    return not (only_importable or is_environment or folder.is_symlink())
+
+
+def _too_large(root: Path, cause: str) -> UsageError:
+    return UsageError(
+        f"the project folder {root} is too large to ship to nodes: {cause}; "
+        f"list what tasks do not need in {root / '.prefectignore'}"
+    )

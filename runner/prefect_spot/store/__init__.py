@@ -1,0 +1,1 @@
+"""All that a resume needs: the job record, code, checkpoints and results."""

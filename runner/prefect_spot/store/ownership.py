@@ -1,0 +1,134 @@
+"""The job record, and the numbered claims by which one process at a time owns a job.
+
+No compare-and-swap is needed: a claimant writes, lists, and backs off from a live rival.
+"""
+
+import os
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import psutil
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random
+
+from prefect_spot.errors import SpotError
+from prefect_spot.store.objects import Damaged, Store
+
+
+class AlreadyOwned(SpotError):
+    """Another process runs the job."""
+
+
+class _Tie(AlreadyOwned):
+    """Another process claimed the job at the same moment."""
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    """What to run. It is written once, and holds no secret."""
+
+    id: str
+    flow: str
+    entrypoint: str
+    pool: dict[str, Any]
+    started_at: float
+
+
+@dataclass(frozen=True)
+class Process:
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    born: float = field(default_factory=lambda: psutil.Process().create_time())
+
+    def is_known_dead(self) -> bool:
+        if self.host != socket.gethostname():
+            return False
+        try:
+            process = psutil.Process(self.pid)
+            return process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - self.born) > 60
+        except psutil.NoSuchProcess:
+            return True
+
+
+@dataclass(frozen=True)
+class Claim:
+    number: int
+    process: Process
+    expires_at: float
+    state: str = "running"
+    nodes_launched: int = 0  # this and the spend count all owners so far
+    spend_usd: float = 0
+
+    def is_live(self, now: float) -> bool:
+        return self.state == "running" and now < self.expires_at and not self.process.is_known_dead()
+
+
+def open_record(store: Store, fresh: JobRecord) -> JobRecord:
+    """The job's record: the stored one if the job has run before."""
+    if store.keys("job"):
+        return JobRecord(**store.read_json("job/record"))
+    store.write_json("job/record", asdict(fresh))
+    return fresh
+
+
+class Ownership:
+    """This process's claim to a job."""
+
+    def __init__(self, store: Store, lease: float, now: Callable[[], float] = time.time) -> None:
+        self._store = store
+        self._lease = lease
+        self._now = now
+        self._token = uuid.uuid4().hex
+        Retrying(
+            retry=retry_if_exception_type(_Tie),
+            wait=wait_random(0, 0.5),
+            stop=stop_after_attempt(8),
+            reraise=True,
+        )(self._claim)
+
+    def renew(self, **changes: Any) -> None:
+        """Raises `AlreadyOwned` if the claim ran out and another process has taken the job."""
+        if rivals := [rival for rival in self._others() if rival.number > self.claim.number]:
+            raise AlreadyOwned(_owned_by(rivals[-1]))
+        self.claim: Claim = replace(self.claim, expires_at=self._now() + self._lease, **changes)
+        self._store.write_json(self._key, asdict(self.claim))
+
+    @property
+    def _key(self) -> str:
+        return f"owners/{self.claim.number:06d}.{self._token}"
+
+    def _claim(self) -> None:
+        earlier = self._others()
+        if live := [claim for claim in earlier if claim.is_live(self._now())]:
+            raise AlreadyOwned(_owned_by(live[-1]))
+        self.claim = Claim(
+            number=max((claim.number for claim in earlier), default=0) + 1,
+            process=Process(),
+            expires_at=self._now() + self._lease,
+            nodes_launched=max((claim.nodes_launched for claim in earlier), default=0),
+            spend_usd=max((claim.spend_usd for claim in earlier), default=0),
+        )
+        self._store.write_json(self._key, asdict(self.claim))
+        if rivals := [rival for rival in self._others() if rival.number >= self.claim.number]:
+            self._store.delete(self._key)
+            raise _Tie(_owned_by(rivals[-1]))
+
+    def _others(self) -> list[Claim]:
+        return [self._read(key) for key in self._store.keys("owners") if not key.endswith(self._token)]
+
+    def _read(self, key: str) -> Claim:
+        try:
+            stored = self._store.read_json(key)
+        except Damaged:  # withdrawn just now, or unreadable: its number stays taken
+            return Claim(int(key.removeprefix("owners/").partition(".")[0]), Process("unknown", 0, 0), 0)
+        return Claim(**{**stored, "process": Process(**stored["process"])})
+
+
+def _owned_by(claim: Claim) -> str:
+    return (
+        f"this job is run by process {claim.process.pid} on {claim.process.host}; "
+        "wait for that process, or end it and run the job again"
+    )

@@ -1,0 +1,33 @@
+"""Durations, sizes and counts as people write them."""
+
+import math
+from datetime import timedelta
+
+import humanfriendly
+
+from prefect_spot.errors import UsageError
+
+Duration = float | str | timedelta
+
+
+def seconds(duration: Duration) -> float:
+    if isinstance(duration, timedelta):
+        duration = duration.total_seconds()
+    try:
+        value = duration if type(duration) in (int, float) else humanfriendly.parse_timespan(str(duration))
+    except humanfriendly.InvalidTimespan:
+        value = math.nan
+    if not float(value) >= 0:
+        raise UsageError(f'"{duration}" is not a duration; write seconds, or a form like "90s", "5m" or "6h"')
+    return float(value)
+
+
+def byte_count(size: int | str) -> int:
+    try:
+        return int(humanfriendly.parse_size(str(size)))
+    except humanfriendly.InvalidSize:
+        raise UsageError(f'"{size}" is not a size; write bytes, or a form like "500MB" or "4GiB"') from None
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:g} {noun}{'' if number == 1 else 's'}"
