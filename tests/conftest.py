@@ -19,6 +19,7 @@ PREFECT_HOME = tempfile.mkdtemp(prefix="prefect-home-")
 os.environ.update(
     DO_NOT_TRACK="1",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL="0.5",
     PREFECT_HOME=PREFECT_HOME,
     PREFECT_API_URL=f"http://127.0.0.1:{PORT}/api",
 )
@@ -62,3 +63,10 @@ def prefect_server():
     finally:
         server.kill()
         server.wait()
+
+
+@pytest.fixture
+def diary(tmp_path_factory):
+    from drills import Diary
+
+    return Diary(tmp_path_factory.mktemp("diary"))

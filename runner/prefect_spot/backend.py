@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
+from uuid import UUID, uuid4
 
 from prefect_spot.errors import SpotError, UsageError, unknown
 from prefect_spot.market import Offer, OfferKey, Terms
@@ -38,7 +39,7 @@ class BadRequest(BackendError): ...
 
 @dataclass(frozen=True)
 class Order:
-    """A node to launch. The name is its idempotency token: a repeated order buys nothing more."""
+    """A node to launch. A repeated order, which has the same token, buys nothing more."""
 
     name: str
     offer: Offer
@@ -46,6 +47,7 @@ class Order:
     lease: float  # the node is shut down after this many seconds, unless it postpones that
     max_age: float
     boot: str  # the node program's argument; holds no secret
+    token: UUID = field(default_factory=uuid4)
 
 
 @dataclass(frozen=True)

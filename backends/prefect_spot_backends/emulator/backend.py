@@ -174,7 +174,7 @@ class Emulator(Backend):
             prices=between(
                 self._market.prices(offer.machine_type, offer.zone, spot=offer.spot), now, math.inf
             ),
-            command=[sys.executable, "-P", "-m", "prefect_spot.node", order.boot],
+            command=node_command(order.boot),
         )
         (vm.disk / "tmp").mkdir(parents=True)
         vm.write("terms", vars(contract))
@@ -193,6 +193,10 @@ class Emulator(Backend):
                 start_new_session=True,
             )
         vm.register("hypervisor", hypervisor.pid)
+
+
+def node_command(boot: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "prefect_spot.node", boot]
 
 
 def sell_out(job: str, *, sold_out: bool = True) -> None:

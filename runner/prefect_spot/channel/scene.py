@@ -41,6 +41,7 @@ class NestedTransaction:
     values: dict[str, Any]
     on_commit: list[Callable[..., Any]]
     on_rollback: list[Callable[..., Any]]
+    task_run: str | None  # as JSON, if it is a nested task's
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,9 @@ class NodeCalls:
             self._books.intend(launch)
             machine = self._provider.launch(self._order(launch))
         except (OutOfStock, PriceTooLow, QuotaExceeded) as refusal:
-            self._post(events.LaunchRefused(launch.node, _REFUSALS[type(refusal)]))
             with suppress(SpotError):
                 self._books.withdraw(launch.node)
+            self._post(events.LaunchRefused(launch.node, _REFUSALS[type(refusal)]))
         except Exception as error:
             try:
                 with suppress(BackendError):  # the launch may have gone through all the same

@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlmodel import col
 
-from prefect_spot.backend import Machine, backend_class
+from prefect_spot.backend import backend_class
 from prefect_spot.errors import SpotError
 from prefect_spot.ledger.bill import on_demand_cost, settled
 from prefect_spot.ledger.database import Ledger
@@ -69,11 +69,6 @@ def timeline(ledger: Ledger, job: JobRow) -> list[View]:
         | event.model_dump(include={"kind", "node", "words"})
         for event in sorted(ledger.rows(EventRow, job.id), key=lambda event: event.id)
     ]
-
-
-def machine(found: Machine) -> View:
-    names = ("name", "job", "zone", "machine_type", "spot", "state")
-    return {name: getattr(found, name) for name in names} | {"started_at": _moment(found.started_at)}
 
 
 def _nodes(ledger: Ledger, job: JobRow) -> list[NodeRow]:

@@ -1,17 +1,13 @@
 """Runs a task's function for one attempt, and stores its result before anyone hears of it."""
 
 import asyncio
-import copyreg
 import importlib
 import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
-import tblib
-import tblib.pickling_support
 from prefect.utilities.callables import call_with_parameters
 
 from prefect_spot.channel.messages import Began, Code, Ended, Parcel, Run
@@ -23,6 +19,7 @@ from prefect_spot.progress.call import running
 from prefect_spot.shipping import project
 from prefect_spot.shipping.function import unpack_function
 from prefect_spot.shipping.pickling import Buffer, Definitions, dumps, unpack
+from prefect_spot.shipping.tracebacks import make_picklable
 from prefect_spot.store.journal import Journal
 from prefect_spot.store.objects import Store
 
@@ -98,21 +95,10 @@ class Workshop:
             except Exception:
                 return None
 
-        tblib.pickling_support.install(error)
-        copyreg.pickle(TracebackType, self._reduce_traceback)
+        make_picklable(error, self._home_folders)
         return Ended(
             "raised", "".join(traceback.format_exception(error)), pickled(error), pickled(scene.effects())
         )
-
-    def _reduce_traceback(self, frames: TracebackType) -> Any:
-        """Names the project's files as they are at home, where the traceback will be read."""
-        level = copied = tblib.Traceback(frames)
-        while level:
-            code = level.tb_frame.f_code
-            for here, at_home in self._home_folders.items():
-                code.co_filename = code.co_filename.replace(here, at_home)
-            level = level.tb_next
-        return tblib.Traceback.as_traceback, (copied,)
 
 
 def _publish_in_main(definitions: Definitions) -> None:

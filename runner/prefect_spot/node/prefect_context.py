@@ -18,6 +18,7 @@ from prefect.events.worker import EventsWorker
 from prefect.futures import resolve_futures_to_states
 from prefect.logging.loggers import disable_run_logger, patch_print
 from prefect.results import ResultStore
+from prefect.task_engine import BaseTaskRunEngine
 from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.transactions import CommitMode, Transaction
 from pydantic import PrivateAttr
@@ -147,13 +148,22 @@ class TaskScene:
             if child.is_rolled_back() or child.is_committed():
                 continue
             self._hand_over(child, keep_writes=keep_writes)
-            on_rollback = [hook for hook in child.on_rollback_hooks if getattr(hook, "log_on_run", True)]
-            if on_rollback or child.on_commit_hooks:
-                self._nested.append(
-                    NestedTransaction(child._stored_values, child.on_commit_hooks, on_rollback)
+            engines = [engine for hook in child.on_rollback_hooks if (engine := _engine_of(hook))]
+            on_rollback = [hook for hook in child.on_rollback_hooks if not _engine_of(hook)]
+            if on_rollback or child.on_commit_hooks or (engines and not keep_writes):
+                task_run = (
+                    engines[0].task_run.model_dump_json(exclude={"state": {"data"}}) if engines else None
                 )
+                values = child._stored_values
+                self._nested.append(NestedTransaction(values, child.on_commit_hooks, on_rollback, task_run))
             child.on_commit_hooks = []
             child.write_on_commit &= keep_writes  # a cached result could not be taken back
+
+
+def _engine_of(hook: object) -> Any:
+    """The task engine, if this is the hook by which it marks its task run as rolled back."""
+    engine = getattr(getattr(hook, "func", None), "__self__", None)
+    return engine if isinstance(engine, BaseTaskRunEngine) else None
 
 
 def _stand_in() -> None: ...

@@ -8,8 +8,7 @@ from functools import partialmethod
 import httpx
 from prefect.client.base import PrefectHttpxAsyncClient, PrefectHttpxSyncClient
 from prefect.events import Event
-from prefect.events.clients import EventsClient
-from prefect.events.worker import EventsWorker
+from prefect.events.worker import EventsWorker, ProcessPoolForwardingEventsClient
 
 from prefect_spot.channel.messages import Emitted, Logged
 from prefect_spot.node.home_line import HomeLine
@@ -28,7 +27,8 @@ def install(line: HomeLine, log_levels: dict[str, int]) -> None:
     logging.root.addHandler(_LogRelay(line))
     for name, level in log_levels.items():
         logging.getLogger(name).setLevel(level)
-    EventsWorker.set_client_override(_EventRelay, line=line)
+    logging.getLogger("EventsWorker").setLevel(logging.ERROR)  # it warns each time that it is drained
+    EventsWorker.set_client_override(ProcessPoolForwardingEventsClient, event_queue=_EventQueue(line))
     for client in (PrefectHttpxSyncClient, PrefectHttpxAsyncClient):
         client.__init__ = partialmethod(client.__init__, mounts={API_ORIGIN: _ApiRelay(line)})  # type: ignore
 
@@ -51,12 +51,12 @@ class _LogRelay(logging.Handler):
             self.handleError(record)
 
 
-class _EventRelay(EventsClient):
+class _EventQueue:
     def __init__(self, line: HomeLine) -> None:
         self._line = line
 
-    async def _emit(self, event: Event) -> None:
-        self._line.send(Emitted(event.model_dump_json()))
+    def put(self, item: tuple[str, Event]) -> None:
+        self._line.send(Emitted(item[1].model_dump_json()))
 
 
 class _ApiRelay(httpx.BaseTransport, httpx.AsyncBaseTransport):

@@ -1,5 +1,6 @@
 """Which offer to buy, by the pool's strategy and mix."""
 
+import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -94,14 +95,17 @@ class Buyer:
     ) -> Node:
         """`why` has a `{}` for the new node."""
         state = self._state
-        state.nodes_named += 1
-        name = state.rules.node_name.format(state.nodes_named)
-        node = state.nodes[name] = Node(name, offer, state.now, Room.of(offer.machine_type))
+        state.nodes_named += not state.free_numbers
+        number = heapq.heappop(state.free_numbers) if state.free_numbers else state.nodes_named
+        name = state.rules.node_name.format(number)
+        node = state.nodes[name] = Node(number, name, offer, state.now, Room.of(offer.machine_type))
         reason = why.replace("{}", f"{node} at ${offer.price:.3g}/h", 1)
         is_fallback = needs.spot and not offer.spot and self.on_demand >= self.on_demand_share(self.size + 1)
         if is_fallback:
             kind = "fallback"
-            reason = f"{self.obstacles(needs, spot=True)}; {reason}, and will go back to spot when it returns"
+            reason = (
+                f"{self.obstacles(needs, spot=True)}, so on-demand stands in until spot is back; {reason}"
+            )
         bid = highest_price(state, offer) if offer.spot else None
         state.actions.append(Launch(name, offer, bid, replaces.name if replaces else None, kind, reason))
         self.count(offer, 1)

@@ -1,5 +1,6 @@
 """What each event means for the nodes and tasks that the planner knows."""
 
+import heapq
 from dataclasses import replace
 
 from prefect_spot.planning import events
@@ -88,6 +89,8 @@ def _apply_to_node(state: State, node: Node, event: events.Event) -> None:
                 old.was_replaced = False
             state.untie(node)
             del state.nodes[node.name]
+            if event.cause != "trouble":  # after trouble, a node of that name may yet turn up
+                heapq.heappush(state.free_numbers, node.number)
         case events.NodeReady() if node.phase in (Phase.LAUNCHING, Phase.BOOTING):
             node.phase, node.was_ready, node.idle_since = Phase.READY, True, state.now
             took = state.now - node.ordered_at
@@ -162,7 +165,8 @@ def _account_for(state: State, node: Node, removed: events.NodeRemoved) -> None:
             outage.until = state.now
     if removed.preempted or node.has_notice:
         state.preemptions[key] += 1
-        state.actions.append(Announce("preemption", f"{node} was preempted, and is gone", node.name))
+        fate = "was preempted" if removed.preempted else "has been given back after its notice"
+        state.actions.append(Announce("preemption", f"{node} {fate}", node.name))
     elif node.lost_tasks is not None and not state.stopping:
         _blame(state, node, removed.log)
 

@@ -37,6 +37,7 @@ class Placement:
         self._berths.sort(key=lambda berth: (berth.node.phase is not Phase.READY, berth.room.cpus))
         self._searched: dict[Shape, int] = {}
         self._leaving = [node for node in state.nodes.values() if node.leaving and node.phase is Phase.READY]
+        self._origins: dict[Node, None] = {}  # where the tasks seen so far are or were
         self._launches = 0
         self.starved: Needs | None = None  # of work for which there is no node, and none can be had
 
@@ -121,6 +122,8 @@ class Placement:
         return None
 
     def _reserve(self, task: Task, alike: int) -> _Berth | None:
+        if old := task.node or task.came_from:
+            self._origins[old] = None
         berth = self._find(task)
         if berth is None and self._buyer.size < self._state.rules.max_nodes:
             berth = self._buy(task, alike)
@@ -137,14 +140,15 @@ class Placement:
             if not any(self._buyer.suits(task.needs, berth.node.offer) for berth in self._berths):
                 self.starved = self.starved or task.needs
             return None
-        old = task.node or task.came_from
+        # Tasks take whichever room comes first, so this node may stand for another task's old one.
+        origins = [] if instead_of else [task.node or task.came_from, *self._origins]
+        replaces = next((old for old in origins if old and not old.was_replaced), None)
         if instead_of:
             why = f"the pool is full, and no node suits {task.name}; starting {{}} in place of {instead_of.name}"
-        elif old and not old.was_replaced:
-            why = f"starting {{}} to take over from {old.name}, which {old.leaving}"
+        elif replaces:
+            why = f"starting {{}} to take over from {replaces.name}, which {replaces.leaving}"
         else:
             why = f"starting {{}} for {counted(alike, 'waiting task')}"
-        replaces = old if old and not old.was_replaced and not instead_of else None
         node = self._buyer.launch(offer, task.needs, why, replaces)
         node.takes_over_from = replaces
         if replaces:

@@ -90,6 +90,7 @@ class Room:
 
 @dataclass(eq=False, slots=True)
 class Node:
+    number: int
     name: str
     offer: Offer
     ordered_at: float
@@ -128,6 +129,7 @@ class Outage:
 class State:
     rules: Rules
     nodes_named: int = 0
+    free_numbers: list[int] = field(default_factory=list)  # of launches that were refused
     now: float = 0
     offers: dict[OfferKey, Offer] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
@@ -177,7 +179,7 @@ class State:
         if node.relieves:
             node.relieves.was_replaced = False
         self.untie(node)
-        node.leaving = node.leaving or reason
+        node.leaving = node.leaving or "is not needed"
         if node.phase in (Phase.BOOTING, Phase.READY):  # one that is launching goes when the launch returns
             node.phase = Phase.REMOVING
             self.actions.append(Remove(node.name, reason))

@@ -90,7 +90,7 @@ class _Saver:
                     now = self._look(done, now - asked_at, is_last=done == last)
                 asked_at = now
         finally:
-            attempt.tell(can_save=False, done=done)
+            attempt.tell(can_save=attempt.has_left, done=done)
 
     def _look(self, done: int, item_time: float, is_last: bool) -> float:
         attempt, pacer, now = self._attempt, self._attempt.pacer, monotonic()

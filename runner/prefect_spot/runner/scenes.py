@@ -3,16 +3,19 @@
 import logging
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import TaskRun
 from prefect.context import AssetContext, FlowRunContext, TagsContext, TaskRunContext
 from prefect.events import Event
 from prefect.events.worker import EventsWorker
 from prefect.logging import get_run_logger
 from prefect.settings import get_current_settings
+from prefect.task_engine import SyncTaskRunEngine
 from prefect.transactions import BaseTransaction, Transaction, TransactionState, get_transaction
 
 from prefect_spot.channel.messages import Asked, Emitted, Logged, Printed
@@ -71,7 +74,7 @@ def apply_effects(effects: Effects) -> None:
         child = Transaction(
             state=TransactionState.STAGED,
             on_commit_hooks=nested.on_commit,
-            on_rollback_hooks=nested.on_rollback,
+            on_rollback_hooks=[*_marks_rolled_back(nested.task_run), *nested.on_rollback],
             logger=transaction.logger,
         )
         child._stored_values.update(nested.values)
@@ -113,6 +116,17 @@ def answer(asked: Asked, client: SyncPrefectClient, flow: FlowRunContext) -> byt
             502, json={"detail": f"the flow process cannot reach Prefect's API: {error!r}"}
         )
     return pickle.dumps((response.status_code, {"content-type": "application/json"}, response.content))
+
+
+def _marks_rolled_back(task_run: str | None) -> list[Callable[..., None]]:
+    context = TaskRunContext.get()
+    if task_run is None or context is None:
+        return []
+    hook = partial(
+        SyncTaskRunEngine(context.task, task_run=TaskRun.model_validate_json(task_run)).handle_rollback
+    )
+    hook.log_on_run = False  # type: ignore[attr-defined]
+    return [hook]
 
 
 def _open_transactions() -> list[BaseTransaction]:

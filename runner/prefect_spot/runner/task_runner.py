@@ -33,7 +33,7 @@ class SpotTaskRunner(TaskRunner[PrefectFuture[Any]]):
         deadline: Duration | datetime | None = None,
         budget: float | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         for name, value in (("deadline", deadline), ("budget", budget)):
             if value is not None:
                 raise UsageError(
@@ -75,9 +75,8 @@ class SpotTaskRunner(TaskRunner[PrefectFuture[Any]]):
             self._dispatcher.cancel_job()
 
     def __enter__(self) -> Self:
-        from prefect_spot.runner.dispatch import (
-            Dispatcher,  # loads Dask and SQLModel, which nodes' children skip
-        )
+        # Not at the top: a node imports this module with the user's, and needs neither Dask nor SQLModel.
+        from prefect_spot.runner.dispatch import Dispatcher
 
         self._dispatcher = Dispatcher(self, self.pool)
         return super().__enter__()

@@ -1,0 +1,3 @@
+from prefect_spot.cli import main
+
+main()

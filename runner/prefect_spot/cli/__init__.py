@@ -1,0 +1,105 @@
+"""The `prefect-spot` command. Each command loads what it needs, so that the rest starts quickly."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from prefect_spot.errors import SpotError, UsageError
+
+app = typer.Typer(
+    help="Run Prefect tasks on spot VMs. Set PREFECT_SPOT_DEBUG=1 to see the traceback of an error.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+Job = Annotated[str, typer.Argument(metavar="JOB", help="An id, a unique prefix of one, or `last`.")]
+
+
+@app.command()
+def demo(as_json: Json = False) -> None:
+    """Run the ETL flow on real data through a rough market, live."""
+    from prefect_spot.cli import text
+    from prefect_spot.cli.demo import run_demo
+
+    outcome = run_demo(on_stderr=as_json)
+    _show(outcome, as_json, text.demo)
+    raise typer.Exit(0 if outcome["ok"] else 1)
+
+
+@app.command()
+def jobs(
+    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 50, as_json: Json = False
+) -> None:
+    """List jobs, newest first."""
+    from prefect_spot.cli import text
+    from prefect_spot.ledger import database, views
+
+    _show(views.jobs(database.Ledger(), limit), as_json, text.jobs)
+
+
+@app.command()
+def status(job: Job = "last", as_json: Json = False) -> None:
+    """Show a job's state, nodes, running tasks and cost so far."""
+    from prefect_spot.cli import text
+    from prefect_spot.ledger import database, views
+
+    ledger = database.Ledger()
+    _show(views.status(ledger, ledger.job(job)), as_json, text.status)
+
+
+@app.command()
+def report(job: Job = "last", as_json: Json = False) -> None:
+    """Show a job's bill, savings and timeline."""
+    from prefect_spot.cli import text
+    from prefect_spot.ledger import database, views
+
+    ledger = database.Ledger()
+    _show(views.report(ledger, ledger.job(job)), as_json, text.report)
+
+
+@app.command()
+def nodes(as_json: Json = False) -> None:
+    """List live nodes, as the back ends report them."""
+    from prefect_spot.cli import machines, text
+
+    _show(machines.live(), as_json, text.machines)
+
+
+@app.command()
+def preempt(
+    node: Annotated[str, typer.Argument(help="A name from `nodes`; node-3 will do if only one job has it.")],
+    silent: Annotated[
+        bool, typer.Option("--silent", help="No notice, and no goodbye on any socket.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Take a node back, as a drill."""
+    from prefect_spot.cli import machines, text
+
+    _show(machines.preempt(node, silent=silent), as_json, text.drill)
+
+
+def _show(view: Any, as_json: bool, render: Callable[[Any], Any]) -> None:
+    if as_json:
+        print(json.dumps(view, indent=2))
+    else:
+        from prefect_spot.cli.text import console
+
+        console().print(render(view))
+
+
+def main() -> None:
+    try:
+        app()
+    except SpotError as error:
+        if os.environ.get("PREFECT_SPOT_DEBUG"):
+            raise
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,156 @@
+"""The commands' views, for people. Users' names are printed as they are, never as markup."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+from humanfriendly import format_timespan
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from prefect_spot.units import counted
+
+View = dict[str, Any]
+
+_STYLES = {
+    **dict.fromkeys(("completed", "ready", "running", "return"), "green"),
+    **dict.fromkeys(("cancelled", "interrupted", "notice", "fallback", "waiting", "stopped"), "yellow"),
+    **dict.fromkeys(("failed", "preempted", "preemption", "loss", "trouble"), "red"),
+}
+
+
+def console(*, stderr: bool = False) -> Console:
+    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not made.is_terminal:  # a pipe gets whole lines
+        made.width = 200
+    return made
+
+
+def jobs(views: list[View]) -> RenderableType:
+    rows = [
+        (job["id"][:8], job["flow"], _styled(job["state"]), _local(job["started_at"]), _took(job), _cost(job))
+        for job in views
+    ]
+    return _table(("job", "flow", "state", "started", "took", "cost"), rows) if rows else "no job has run yet"
+
+
+def machines(views: list[View]) -> RenderableType:
+    rows = [(*_identity(node), _styled(node["state"]), node["job"][:8]) for node in views]
+    return _table(("node", "bought", "zone", "type", "state", "job"), rows) if rows else "no node is running"
+
+
+def drill(view: View) -> RenderableType:
+    return f"{view['name']} {'is taken back without a word' if view['silent'] else 'gets its notice'}"
+
+
+def status(view: View) -> RenderableType:
+    tasks = f"{view['tasks_finished']} of {counted(view['tasks_submitted'], 'task')} finished"
+    parts: list[RenderableType] = [
+        _headline(view),
+        f"{tasks}, {counted(view['preemptions'], 'preemption')}, cost {_cost(view)}",
+        *(Text(words, "yellow") for words in (view["waiting"], view["error"]) if words),
+    ]
+    if view["nodes"]:
+        parts += ["", _nodes(view["nodes"])]
+    if view["running"]:
+        parts += ["", _table(("task", "node", "progress", ""), map(_attempt, view["running"]))]
+    return Group(*parts)
+
+
+def report(view: View) -> RenderableType:
+    lines = Table.grid(padding=(0, 2))
+    for event in view["timeline"]:
+        lines.add_row(*event_cells(event))
+    return Group(_headline(view), "", _nodes(view["nodes"]), "", lines, "", _bill(view))
+
+
+def event_cells(event: View) -> tuple[Text, Text]:
+    return Text(f"{event['after_s']:6.1f} s", "dim"), Text(event["words"], _STYLES.get(event["kind"], ""))
+
+
+def demo(view: View) -> RenderableType:
+    def figure(name: str, check: View) -> tuple[Any, ...]:
+        is_right = check["found"] == check["known"]
+        verdict = Text("right", "green") if is_right else Text("WRONG", "red")
+        return (
+            name,
+            f"{check['found']:,}" if is_right else str(check["found"]),
+            f"{check['known']:,}",
+            verdict,
+        )
+
+    checks = _table(
+        ("the output has", "found", "known", ""), [figure(*each) for each in view["checks"].items()]
+    )
+    left = (
+        f"{counted(view['nodes_left'], 'node')} left running"
+        if view["nodes_left"]
+        else "nothing is left running"
+    )
+    more = f"The output is in {view['output']}\nFor the whole story: prefect-spot report {view['id'][:8]}"
+    return Group("", _nodes(view["nodes"]), "", checks, "", _bill(view), left, "", more)
+
+
+def _bill(view: View) -> RenderableType:
+    cost, baseline = view["cost_usd"], view["on_demand_cost_usd"]
+    share = abs(1 - cost / baseline) if baseline else 0
+    verdict = f"spot saved {share:.0%}" if cost <= baseline else f"spot cost {share:.0%} more"
+    speed = f" at {view['speed']:g} times real speed" if view["speed"] != 1 else ""
+    return Group(
+        Text(f"cost {_dollars(cost)}, against {_dollars(baseline)} on demand: {verdict}", "bold"),
+        f"{counted(view['preemptions'], 'preemption')}, {view['lost_work_s']:.1f} s of work repeated",
+        Text(f"the money is emulated{speed}" if view["emulated"] else "only nodes are counted", "dim"),
+    )
+
+
+def _headline(job: View) -> Text:
+    about = f"job {job['id']} ({job['flow']}, pool {job['pool']}): "
+    return Text.assemble(about, _styled(job["state"]), f", {_took(job)}")
+
+
+def _nodes(nodes: list[View]) -> Table:
+    rows = [
+        (*_identity(node), _styled(node["state"]), f"${node['price']:.3g}/h", _dollars(node["cost_usd"]))
+        for node in nodes
+    ]
+    return _table(("node", "bought", "zone", "type", "state", "price", "cost"), rows)
+
+
+def _identity(node: View) -> tuple[str, ...]:
+    return node["name"], "spot" if node["spot"] else "on-demand", node["zone"], node["machine_type"]
+
+
+def _attempt(attempt: View) -> tuple[RenderableType, ...]:
+    done, total = attempt["done"], attempt["total"]
+    bar = ProgressBar(total, done, width=24) if total else ""
+    return attempt["task"], attempt["node"], bar, f"{done} of {total}" if total else str(done or "")
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[RenderableType]]) -> Table:
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _styled(state: str) -> Text:
+    return Text(state, _STYLES.get(state, ""))
+
+
+def _cost(job: View) -> str:
+    return _dollars(job["cost_usd"]) + (" (emulated)" if job["emulated"] else "")
+
+
+def _dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"
+
+
+def _took(job: View) -> str:
+    return str(format_timespan(round(job["duration_s"]), max_units=2))
+
+
+def _local(moment: str) -> str:
+    return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M}"

@@ -1,0 +1,39 @@
+import pytest
+
+from prefect_spot import SpotError
+from prefect_spot.shipping import project
+
+
+def shipped(root, files, **options):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return sorted(file.relative_to(root).as_posix() for file in project.project_files(root, **options))
+
+
+def test_ignored_files_secrets_and_environments_stay_at_home(tmp_path):
+    kept = ["flow.py", "package/__init__.py", "sql/query.sql"]
+    left = [
+        ".env",
+        "prod.env",
+        "keys/id_rsa",
+        "tls.key",
+        "gcp-credentials.json",
+        "out/x.csv",
+        "sql/draft.sql",
+    ]
+    files = dict.fromkeys([*kept, *left, "env/pyvenv.cfg", "env/lib.py"], "")
+    files |= {".gitignore": "\ufeffout/\r\n", "sql/.prefectignore": "/draft.sql\n"}
+    assert shipped(tmp_path, files, whole=True) == kept
+
+
+def test_of_the_home_folder_only_modules_and_packages_are_shipped(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    kept = ["flow.py", "package/__init__.py", "package/table.csv"]
+    assert shipped(tmp_path, dict.fromkeys([*kept, "diary.txt", "Documents/tax.py"], ""), whole=True) == kept
+
+
+def test_a_project_over_the_limit_is_refused_with_its_largest_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(project, "MAX_BYTES", 1000)
+    with pytest.raises(SpotError, match=r"the largest are big\.csv \(2 KB\).*\.prefectignore"):
+        shipped(tmp_path, {"flow.py": "", "big.csv": "x" * 2000}, whole=True)
