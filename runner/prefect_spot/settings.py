@@ -16,6 +16,7 @@ from prefect_spot.errors import UsageError, unknown
 from prefect_spot.units import seconds
 
 MAX_FILE_BYTES = 100_000_000
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def _span(value: Any) -> Any:
@@ -54,7 +55,7 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
             raise UsageError(
                 f"the file is larger than {limit // 1_000_000} MB; check that it is the right one"
             )
-        text = from_bytes(path.read_bytes()).best()
+        text = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=10).best()
     except OSError as error:
         raise UsageError(f"cannot read the file: {error.strerror}; check its path") from None
     if text is None:

@@ -38,7 +38,8 @@ def body(x):
     with LOCK:
         return local(x) + helpers.used(x) + late()
 
-values = [{"a", "b", "c"}, Point(frozenset("xyz")), Colour.RED, Model(a=1, b="b"), numpy.eye(3)[:, 1], pathlib.Path("p")]
+values = [{"a", "b", "c"}, Point(frozenset("xyz")), Colour.RED, Model(a=1, b="b")]
+values += [numpy.eye(3)[:, 1], pathlib.Path("p")]
 print(Digester().digest((local, values)), Digester().digest(lambda: helpers.used(1)), Digester().digest(body))
 """
 FILES = {

@@ -5,7 +5,8 @@ from prefect import task
 
 from prefect_spot import Pool, SpotError, SpotTaskRunner, needs
 
-CLEAN = "name: etl\nbackend: emulator\nzones: [zone-a, zone-b]\nmax_nodes: 3\nfallback: false\noptions:\n  profile: aws\n"
+CLEAN = "name: etl\nbackend: emulator\nzones: [zone-a, zone-b]\nmax_nodes: 3\nfallback: false\n"
+CLEAN += "options:\n  profile: aws\n"
 
 
 def load(tmp_path, content):
@@ -66,6 +67,11 @@ def test_a_mistake_in_env_does_not_show_its_values(tmp_path, env):
     with pytest.raises(SpotError) as raised:
         load(tmp_path, CLEAN + env)
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("text", ["Tuë Néfî-Baçfödö", "Gavo ✅", "久棘观莱"])
+def test_text_in_any_script_is_read_as_written(tmp_path, text):
+    assert load(tmp_path, f"{CLEAN}env:\n  NAME: {text}\n").env == {"NAME": text}
 
 
 def test_relative_paths_count_from_the_pool_files_folder(tmp_path):

@@ -215,8 +215,8 @@ def test_enumerate_around_the_loop_is_refused():
 
 
 @pytest.mark.parametrize(
-    "collect", [list, lambda items: [x for x in items], lambda items: sorted(x for x in items)]
-)  # noqa: C416
+    "collect", [list, lambda items: [x + 0 for x in items], lambda items: sorted(x for x in items)]
+)
 def test_items_that_are_collected_without_a_for_statement_are_never_skipped(node, collect, caplog):
     assert node.run(lambda: collect(resumable(range(5)))) == [0, 1, 2, 3, 4]
     assert node.journal.standing().checkpoints == ()

@@ -52,7 +52,7 @@ def test_a_newer_format_is_refused_in_words(store, monkeypatch):
     with monkeypatch.context() as later:
         later.setattr(objects, "FORMAT", objects.FORMAT + 1)
         store.write("key", [b"x"])
-    with pytest.raises(StoreError, match="has format 2.*upgrade prefect-spot"):
+    with pytest.raises(StoreError, match=r"has format 2.*upgrade prefect-spot"):
         store.read("key")
 
 

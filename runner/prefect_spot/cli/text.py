@@ -129,7 +129,7 @@ def _attempt(attempt: View) -> tuple[RenderableType, ...]:
     return attempt["task"], attempt["node"], bar, f"{done} of {total}" if total else str(done or "")
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[RenderableType]]) -> Table:
+def _table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
     table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for row in rows:
         table.add_row(*row)
