@@ -26,6 +26,7 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(ISOLATED) $(BIN)/python benchmarks/preemption.py
+	$(BIN)/python benchmarks/planning.py
 
 # Pins the versions that are installed now.
 constraints: .venv/.dev .venv/.bench

@@ -16,7 +16,7 @@ from prefect import get_client, task
 from prefect.client.schemas.filters import FlowRunFilter
 
 from prefect_spot import Pool, SpotTaskRunner, current_node, resumable
-from waiting import flows, wait_until
+from waiting import beside, wait_until
 
 
 def pool(max_nodes=1, options=None, **fields):
@@ -106,11 +106,11 @@ def running(flow, diary, *arguments):
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
-    flows.append(result)
+    beside.flow = result
     try:
         yield result
     finally:
-        flows.remove(result)
+        beside.flow = None
         diary.flag("finish")
         thread.join(120)
         assert not thread.is_alive()

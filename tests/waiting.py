@@ -1,7 +1,8 @@
+import threading
 import time
 
-# The futures of flows that run beside the test. Once one has failed, there is no point in a long wait.
-flows = []
+# Has the future of the flow that runs beside the test. Once that has failed, there is no point in a long wait.
+beside = threading.local()
 
 
 def wait_until(condition, timeout=90):
@@ -10,8 +11,7 @@ def wait_until(condition, timeout=90):
     while not (value := condition()):
         waited = time.monotonic() - began
         assert waited < timeout, f"still false after {timeout} s: {condition}"
-        for flow in flows:
-            if waited > 10 and flow.done():
-                flow.result()
+        if waited > 10 and (flow := getattr(beside, "flow", None)) and flow.done():
+            flow.result()
         time.sleep(0.05)
     return value

@@ -65,6 +65,16 @@ class Machine:
     preempted: bool = False
 
 
+@dataclass(frozen=True)
+class TrackRecord:
+    """How a spot offer has behaved lately."""
+
+    offer: Offer
+    prices: list[tuple[float, float]]  # (seconds, price) for each stretch at one price, oldest first
+    in_stock: float  # the share of the time
+    preemptions_per_hour: float | None  # for one node, if the provider says
+
+
 class Host(Protocol):
     """The node's side of a back end."""
 
@@ -99,6 +109,10 @@ class Backend(ABC):
     @abstractmethod
     def price_history(self, offer: OfferKey, since: float) -> list[tuple[float, float]]:
         """(time, price) for the price in force at `since`, and for each change after it."""
+
+    def track_records(self, seconds: float) -> list[TrackRecord]:
+        """Of all spot offers, that far back."""
+        raise UsageError("this back end has no price history, so there is nothing to advise from")
 
     @abstractmethod
     def launch(self, order: Order) -> Machine: ...

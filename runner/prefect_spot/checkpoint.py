@@ -41,6 +41,7 @@ def due() -> bool:
         return False
     call.attempt.pacer.note_item(now - (call.asked_at or now))
     call.asked_at = now
+    call.attempt.count(None, now)
     return call.attempt.pacer.is_due(now)
 
 

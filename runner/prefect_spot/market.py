@@ -15,7 +15,7 @@ class MachineType:
 
 @dataclass(frozen=True)
 class Offer:
-    """A machine type in a zone, bought one way, at a price in dollars per hour."""
+    """A machine type in a zone, bought one way, at a price in dollars per hour; 0 if not known."""
 
     machine_type: MachineType
     zone: str
@@ -50,7 +50,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Terms:
-    """A provider's rules. `notice` is in real seconds, the rest in market seconds."""
+    """A provider's rules. `notice` and `boot_allowance` are in real seconds, the rest in market seconds."""
 
     notice: float
     speed: float = 1  # market seconds per real second
@@ -58,4 +58,6 @@ class Terms:
     minimum_bill: float = 0
     free_if_preempted_within: float = 0
     first_price_holds_for: float = 0
+    boot_allowance: float = 0  # added to a node's first lease
+    prices_move: bool = True
     emulated: bool = False

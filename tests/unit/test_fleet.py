@@ -30,7 +30,14 @@ class Rig:
         self.launch_errors, self.ignored_terminations, self.lists_nothing = [], 0, False
         self.recorder = Recorder(Ledger())
         row = JobRow(
-            id="job", flow="f", run_name="r", pool={}, terms={}, process={}, started_at=0, alive_until=0
+            id="job",
+            flow="f",
+            run_name="r",
+            pool={"name": "p"},
+            terms={},
+            process={},
+            started_at=0,
+            alive_until=0,
         )
         books = Books(self.recorder, row, 1, self, self, logging.getLogger("test"))
         owner = SimpleNamespace(lease=300, order=self.order, backlog=lambda: 0, renew_claim=lambda: None)
@@ -90,7 +97,10 @@ class Rig:
 
 
 @pytest.fixture
-def rig():
+def rig(monkeypatch):
+    monkeypatch.setattr(
+        "prefect_spot.fleet.books.publish", lambda *_: None
+    )  # there is no Prefect server here
     rig = Rig()
     yield rig
     rig.recorder.close()

@@ -42,6 +42,7 @@ class Vm:
     is_ready: bool = False
     is_doomed: bool = False
     ended_at: float | None = None
+    cost: float = 0
     jobs: set[int] = field(default_factory=set)
 
 
@@ -110,6 +111,9 @@ class World:
     def fleet(self, key=lambda offer: offer.spot):
         return Counter(key(vm.offer) for vm in self.vms.values())
 
+    def bill(self):
+        return sum(vm.cost for vm in (self.vms | self.gone).values())
+
     def kinds(self):
         return [action.kind for action in self.log if hasattr(action, "kind")]
 
@@ -118,6 +122,11 @@ class World:
 
     def _step(self, tick):
         self.now += tick
+        for name, vm in list(self.vms.items()):
+            assert self.now - vm.launched_at < self.rules.max_node_age, f"{name} has outlived max_node_age"
+            share = self.spot_share[vm.offer.zone] if vm.offer.spot else 1
+            vm.cost += vm.offer.on_demand_price * share * tick / 3600
+        self.tell(events.NodesBilled({name: vm.cost for name, vm in self.vms.items()}, self.now))
         while self._later and self._later[0][0] <= self.now:
             heapq.heappop(self._later)[2]()
         for number in [number for vm in self.vms.values() for number in vm.jobs]:
@@ -149,7 +158,8 @@ class World:
             case actions.Remove():
                 assert not self.vms.get(action.node, Vm(None, 0)).jobs, "a node was removed under its tasks"
                 self._end(action.node)
-                self.tell(events.NodeRemoved(action.node, preempted=self.gone[action.node].is_doomed))
+                vm = self.gone[action.node]
+                self.tell(events.NodeRemoved(action.node, vm.is_doomed, vm.cost))
             case actions.Start():
                 job, vm = self.jobs[action.task], self.vms[action.node]
                 assert job.node is None and job.outcome is None, "a task was placed twice"
@@ -162,6 +172,8 @@ class World:
                 self._stop(self.jobs[action.task], action.task, "failed")
             case actions.Abort():
                 self.aborted = action.reason
+                for number in [number for vm in self.vms.values() for number in vm.jobs]:
+                    self._leave(number)
         return None
 
     def _launch(self, launch):

@@ -10,20 +10,30 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from prefect_spot.backend import Backend, Machine, Order, OutOfStock, PriceTooLow, QuotaExceeded, Transient
+from prefect_spot.backend import (
+    Backend,
+    Machine,
+    Order,
+    OutOfStock,
+    PriceTooLow,
+    QuotaExceeded,
+    TrackRecord,
+    Transient,
+)
 from prefect_spot.home import home
 from prefect_spot.market import Offer, OfferKey, Terms
 from prefect_spot.units import seconds
 from prefect_spot_backends.emulator import processes
-from prefect_spot_backends.emulator.market import ON_DEMAND_PRICES, Market, Options
+from prefect_spot_backends.emulator.market import Market, Options
 from prefect_spot_backends.emulator.profiles import PROFILES
-from prefect_spot_backends.emulator.series import between, value_at
+from prefect_spot_backends.emulator.series import between, spells, value_at
 from prefect_spot_backends.emulator.vm import DRILL, SHUTDOWN, Contract, Record, Vm, vms_in
 
 # What describes this machine and its Python. Nothing else of the flow's environment reaches a node.
@@ -61,13 +71,15 @@ class Emulator(Backend):
             minimum_bill=profile.minimum_bill,
             free_if_preempted_within=profile.free_if_preempted_within,
             first_price_holds_for=profile.protected_for,
+            boot_allowance=seconds(self._options.boot),
+            prices_move=self._market.prices_move,
             emulated=True,
         )
 
     def offers(self) -> list[Offer]:
         now = self._market_time(time.time())
         offers = []
-        for machine_type in ON_DEMAND_PRICES:
+        for machine_type in self._market.types.values():
             for zone in self._market.zones:
                 spot, full = (
                     value_at(self._market.prices(machine_type, zone, spot=s), now) for s in (True, False)
@@ -80,10 +92,26 @@ class Emulator(Backend):
 
     def price_history(self, offer: OfferKey, since: float) -> list[tuple[float, float]]:
         type_name, zone, spot = offer
-        machine_type = next(each for each in ON_DEMAND_PRICES if each.name == type_name)
-        prices = self._market.prices(machine_type, zone, spot=spot)
+        prices = self._market.prices(self._market.types[type_name], zone, spot=spot)
         known = between(prices, self._market_time(since), self._market_time(time.time()))
         return [(self._epoch + at / self._options.speed, price) for at, price in known]
+
+    def track_records(self, seconds: float) -> list[TrackRecord]:
+        """The traces play the past here: the last of them, up to that long."""
+        market, end = self._market, self._market.end()
+        start, records = max(0, end - seconds), []
+        for offer in (offer for offer in self.offers() if offer.spot):
+            prices, full = (
+                spells(market.prices(offer.machine_type, offer.zone, spot=spot), start, end)
+                for spot in (True, False)
+            )
+            stock = spells(market.stock(offer.zone), start, end)
+            in_stock = sum(length for length, nodes in stock if nodes) / (end - start)
+            taken = sum(max(0, before - after) for (_, before), (_, after) in pairwise(stock))
+            node_hours = sum(length * nodes for length, nodes in stock) / 3600
+            latest = replace(offer, price=prices[-1][1], on_demand_price=full[-1][1])
+            records.append(TrackRecord(latest, prices, in_stock, taken / node_hours if node_hours else None))
+        return records
 
     def launch(self, order: Order) -> Machine:
         with self._selling:

@@ -97,7 +97,7 @@ class Vm:
         is_spot_there = (
             record is not None and record.spot and record.zone == zone and record.state == "running"
         )
-        return is_spot_there and self.read(NOTICE) is None
+        return is_spot_there and not (self.folder / f"{NOTICE}.json").exists()
 
     def power_off(self, *, preempted: bool) -> None:
         """Closes the bill. The VM stays on the list, stopped, until it is deleted."""

@@ -123,6 +123,13 @@ class Noticed:
 
 
 @dataclass(frozen=True)
+class Watching:
+    """The notice watcher has broken, or works again."""
+
+    error: str | None
+
+
+@dataclass(frozen=True)
 class Began:
     """The function is about to be called, so its timeout starts."""
 
@@ -173,4 +180,4 @@ class Told:
 
 
 ToNode = Welcome | Renew | Revoke | Run | Leave | Answer
-FromNode = Hello | Ready | Noticed | Told
+FromNode = Hello | Ready | Noticed | Watching | Told

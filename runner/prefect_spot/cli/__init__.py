@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -84,6 +85,31 @@ def preempt(
     from prefect_spot.cli import machines, text
 
     _show(machines.preempt(node, silent=silent), as_json, text.drill)
+
+
+@app.command()
+def advise(
+    pool: Annotated[str | None, typer.Option(help="A pool to rate; its back end is the one asked.")] = None,
+    region: Annotated[str, typer.Option(help="Only zones whose names start so.")] = "",
+    family: Annotated[str, typer.Option(help="Only types whose names start so; comma-separated.")] = "",
+    mincpu: Annotated[int, typer.Option(min=0)] = 1,
+    maxcpu: Annotated[int, typer.Option(min=1)] = 32,
+    minmem: Annotated[float, typer.Option(min=0, help="GiB.")] = 2,
+    maxmem: Annotated[float, typer.Option(min=0, help="GiB.")] = 64,
+    resolution: Annotated[float, typer.Option(min=0.001, help="Days of history.")] = 7,
+    limit: Annotated[int, typer.Option(min=1, help="How many rows.")] = 20,
+    cutoff: Annotated[
+        float, typer.Option(min=0, help="Mark rows at or under this many tenths of on-demand.")
+    ] = 2,
+    write: Annotated[Path | None, typer.Option(help="Write a pool file with the best offers.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Rank machine types by spot price per core-hour, and rate a pool."""
+    from prefect_spot import advice
+    from prefect_spot.cli import text
+
+    filters = advice.Filters(region, family, mincpu, maxcpu, minmem, maxmem, resolution, limit, cutoff)
+    _show(advice.advise(pool, filters, write), as_json, text.advice)
 
 
 def _show(view: Any, as_json: bool, render: Callable[[Any], Any]) -> None:

@@ -8,7 +8,14 @@ from prefect_spot.errors import UsageError
 
 
 def live() -> list[dict[str, Any]]:
-    return [_view(machine) for _, machine in _all()]
+    machines = [machine for _, machine in _all()]
+    if not machines:
+        return []
+    from prefect_spot.ledger import database, views  # slow to load
+
+    ledger = database.Ledger()
+    expiries = {job: views.expiries(ledger, job) for job in {machine.job for machine in machines}}
+    return [_view(each) | {"expiry": expiries[each.job].get(each.name, "unknown")} for each in machines]
 
 
 def preempt(name: str, *, silent: bool) -> dict[str, Any]:

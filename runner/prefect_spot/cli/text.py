@@ -17,8 +17,11 @@ View = dict[str, Any]
 
 _STYLES = {
     **dict.fromkeys(("completed", "ready", "running", "return"), "green"),
-    **dict.fromkeys(("cancelled", "interrupted", "notice", "fallback", "waiting", "stopped"), "yellow"),
-    **dict.fromkeys(("failed", "preempted", "preemption", "loss", "trouble"), "red"),
+    **dict.fromkeys(
+        ("cancelled", "interrupted", "notice", "fallback", "waiting", "stalled", "stopped", "expiring"),
+        "yellow",
+    ),
+    **dict.fromkeys(("failed", "preempted", "preemption", "loss", "trouble", "budget", "gave-up"), "red"),
 }
 
 
@@ -38,8 +41,14 @@ def jobs(views: list[View]) -> RenderableType:
 
 
 def machines(views: list[View]) -> RenderableType:
-    rows = [(*_identity(node), _styled(node["state"]), node["job"][:8]) for node in views]
-    return _table(("node", "bought", "zone", "type", "state", "job"), rows) if rows else "no node is running"
+    rows = [
+        (*_identity(node), _styled(node["state"]), _styled(node["expiry"]), node["job"][:8]) for node in views
+    ]
+    return (
+        _table(("node", "bought", "zone", "type", "state", "expiry", "job"), rows)
+        if rows
+        else "no node is running"
+    )
 
 
 def drill(view: View) -> RenderableType:
@@ -48,9 +57,10 @@ def drill(view: View) -> RenderableType:
 
 def status(view: View) -> RenderableType:
     tasks = f"{view['tasks_finished']} of {counted(view['tasks_submitted'], 'task')} finished"
+    budget = "" if view["budget_usd"] is None else f", budget {_dollars(view['budget_usd'])}"
     parts: list[RenderableType] = [
         _headline(view),
-        f"{tasks}, {counted(view['preemptions'], 'preemption')}, cost {_cost(view)}",
+        f"{tasks}, {counted(view['preemptions'], 'preemption')}, cost {_cost(view)}{budget}",
         *(Text(words, "yellow") for words in (view["waiting"], view["error"]) if words),
     ]
     if view["nodes"]:
@@ -69,6 +79,41 @@ def report(view: View) -> RenderableType:
 
 def event_cells(event: View) -> tuple[Text, Text]:
     return Text(f"{event['after_s']:6.1f} s", "dim"), Text(event["words"], _STYLES.get(event["kind"], ""))
+
+
+def advice(view: View) -> RenderableType:
+    def rate(per_hour: float | None) -> str:
+        return "-" if per_hour is None else f"{per_hour:.2g}/h"
+
+    rows = [
+        (
+            Text(offer["machine_type"], "bold green" if offer["highlighted"] else ""),
+            offer["zone"],
+            f"${offer['usd_per_core_hour']:.4f}",
+            f"{offer['share_of_on_demand']:.0%}" + " *" * offer["highlighted"],
+            f"{offer['entropy']:.1f}",
+            f"{offer['in_stock']:.0%}",
+            rate(offer["preemptions_per_hour"]),
+            rate(offer["own_preemptions_per_hour"]),
+        )
+        for offer in view["offers"]
+    ]
+    headings = ("type", "zone", "core-hour", "of on-demand", "entropy", "in stock", "preempted", "yours")
+    parts: list[RenderableType] = [
+        _table(headings, rows) if rows else "no offer in stock passes the filters; widen them"
+    ]
+    notes = [
+        "low entropy is a steady price",
+        *["* is within the cutoff"] * any(o["highlighted"] for o in view["offers"]),
+    ]
+    parts.append(Text("; ".join(notes + ["the market is emulated"] * view["emulated"]), "dim"))
+    if pool := view["pool"]:
+        prices = " to ".join(map(_dollars, pool["price_range_usd_h"] or ()))
+        parts += ["", Text(f'pool "{pool["name"]}": {pool["elasticity"]} elasticity', "bold")]
+        parts += [f"spot nodes cost {prices} an hour"] * bool(prices) + [
+            f"- {each}" for each in pool["advice"]
+        ]
+    return Group(*parts, *([f"wrote {view['written']}"] if view["written"] else []))
 
 
 def demo(view: View) -> RenderableType:

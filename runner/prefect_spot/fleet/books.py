@@ -2,10 +2,11 @@
 
 import itertools
 import logging
-from collections.abc import Iterable
+from contextvars import copy_context
 
 from prefect_spot.backend import Backend, Machine
 from prefect_spot.fleet.clock import Clock
+from prefect_spot.fleet.prefect_events import publish
 from prefect_spot.ledger.bill import settled
 from prefect_spot.ledger.recorder import Recorder
 from prefect_spot.ledger.tables import EventRow, JobRow, NodeRow
@@ -13,7 +14,7 @@ from prefect_spot.planning.actions import Launch
 from prefect_spot.store.journal import attempt_id
 
 Logger = logging.Logger | logging.LoggerAdapter[logging.Logger]
-_WARNINGS = ("loss", "waiting", "trouble")
+_WARNINGS = ("loss", "waiting", "stalled", "trouble", "budget", "gave-up")
 
 
 class Books:
@@ -28,11 +29,7 @@ class Books:
         self._clock = clock
         self._numbers = itertools.count(1)
         self._nodes = {row.name: row for row in recorder.ledger.rows(NodeRow, job.id)}
-        self._earlier_spend = self._spend()
-
-    def spend(self) -> float:
-        """Dollars since this process took the job."""
-        return self._spend() - self._earlier_spend
+        self._context = copy_context()  # so that events are related to the flow run
 
     def announce(self, kind: str, words: str, node: str | None = None) -> None:
         number = attempt_id(self._owner, next(self._numbers))
@@ -40,6 +37,7 @@ class Books:
             EventRow(job=self.job.id, id=number, at=self._clock.now(), kind=kind, node=node, words=words)
         )
         self.log.log(logging.WARNING if kind in _WARNINGS else logging.INFO, "%s", words)
+        self._context.copy().run(publish, self.job, self._nodes.get(node or ""), kind, words)
 
     def intend(self, launch: Launch) -> None:
         """On record before the call, so that no node is ever bought unrecorded."""
@@ -68,11 +66,22 @@ class Books:
         if row := self._nodes.get(node):
             self.recorder.note(row, unless_set=field, **{field: self._clock.now() - ago})
 
-    def settle(self, machines: Iterable[Machine]) -> None:
-        for machine in machines:
-            if (row := self._nodes.get(machine.name)) and row.ended_at is None:
-                fields = settled(self._backend, machine, self._clock.now())
-                self.recorder.note(row, unless_set="ended_at", **fields)
+    def note_watcher(self, node: str, error: str | None) -> None:
+        if row := self._nodes.get(node):
+            self.recorder.note(row, watcher_error=error)
+        if error:
+            self.announce("trouble", f"{node} cannot watch for its notice ({error}); its work goes on", node)
 
-    def _spend(self) -> float:
-        return sum(row.cost_usd for row in list(self._nodes.values()))
+    def settle(self, *machines: Machine | None) -> dict[str, float]:
+        """Records what the provider says of nodes, and returns what each has cost so far."""
+        costs = {}
+        for machine in filter(None, machines):
+            row = self._nodes.get(machine.name)
+            if row and row.ended_at is not None:
+                costs[machine.name] = row.cost_usd
+                continue
+            fields = settled(self._backend, machine, self._clock.now())
+            costs[machine.name] = fields["cost_usd"]
+            if row:
+                self.recorder.note(row, unless_set="ended_at", **fields)
+        return costs

@@ -56,7 +56,7 @@ class Fleet:
         self.channel: Channel
         self.tickets: dict[int, Ticket] = {}
         self.by_attempt: dict[str, Ticket] = {}
-        self.failure: str | None = None
+        self.failure: actions.Abort | None = None
         self._books = books
         self._owner = owner
         self._clock = clock
@@ -78,7 +78,7 @@ class Fleet:
         ticket = Ticket(next(self._numbers), code)
         self.tickets[ticket.id] = ticket
         if self.failure:
-            ticket.inbox.put(actions.Abort(self.failure))
+            ticket.inbox.put(self.failure)
         else:
             self.post(events.TaskWaiting(ticket.id, name, code.needs))
         return ticket
@@ -101,6 +101,8 @@ class Fleet:
             case messages.Noticed():
                 self._books.stamp(node, "notice_at")
                 self.post(events.NoticeGiven(node, message.seconds_left))
+            case messages.Watching():
+                self._books.note_watcher(node, message.error)
             case None:
                 self.post(events.NodeLost(node, "has closed its connection"))
 
@@ -110,14 +112,15 @@ class Fleet:
         self.post(events.JobStopping())
         self.channel.broadcast(messages.Revoke())
 
-    def abort(self, reason: str) -> None:
+    def abort(self, reason: str, kind: str = "gave-up") -> None:
         with self._aborting:
             if self.failure:
                 return
-            self.failure = reason
+            self.failure = actions.Abort(kind, reason)
         self.revoke()
+        self._books.announce(kind, reason)
         for ticket in list(self.tickets.values()):
-            ticket.inbox.put(actions.Abort(reason))
+            ticket.inbox.put(self.failure)
 
     def close(self) -> None:
         """`run` returns once the last node has gone."""
@@ -138,8 +141,9 @@ class Fleet:
             news += [events.SilenceMeasured(self.channel.silences()), events.Backlog(self._owner.backlog())]
         for action in self.planner.step(self._clock.now(), news):
             self._carry_out(action)
-        if self._books.job.waiting and self.planner.state.starved_since is None:
-            self._books.recorder.note(self._books.job, waiting=None)
+        hindrance = self.planner.state.hindrance
+        if (waiting := hindrance and hindrance.reason) != self._books.job.waiting:
+            self._books.recorder.note(self._books.job, waiting=waiting)
         if self._is_due("lease", min(self._owner.lease / 8, 5)):
             self.channel.broadcast(messages.Renew())
         self._chore("claim", min(self._owner.lease / 4, 30), self._owner.renew_claim)
@@ -173,12 +177,10 @@ class Fleet:
             case actions.Announce():
                 self._announce(action)
             case actions.Abort():
-                self.abort(action.reason)
+                self.abort(action.reason, action.kind)
 
     def _announce(self, action: actions.Announce) -> None:
         self._books.announce(action.kind, action.reason, action.node)
-        if action.kind == "waiting":
-            self._books.recorder.note(self._books.job, waiting=action.reason)
         if action.kind == "loss" and action.node:
             self._books.stamp(action.node, "last_heard_at", ago=self.channel.silences().get(action.node, 0))
 

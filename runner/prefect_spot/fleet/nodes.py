@@ -49,7 +49,7 @@ class NodeCalls:
         except Exception as error:
             try:
                 with suppress(BackendError):  # the launch may have gone through all the same
-                    self._books.settle(filter(None, [self._provider.remove(launch.node)]))
+                    self._books.settle(self._provider.remove(launch.node))
             finally:
                 self._post(events.LaunchRefused(launch.node, "trouble"))
             if not isinstance(error, Throttled | Transient):
@@ -57,32 +57,34 @@ class NodeCalls:
             self._books.announce("trouble", f"could not launch {launch.node} ({launch.offer}): {error}")
         else:
             self._books.announce(launch.kind, launch.reason, launch.node)
-            self._books.settle([machine])
+            self._books.settle(machine)
             self._post(events.NodeLaunched(launch.node))
 
     def remove(self, name: str, *, was_ready: bool) -> None:
-        log, machine = "", None
+        log, machine, cost = "", None, None
         try:
             with suppress(BackendError):
                 log = "" if was_ready else self._provider.boot_log(name)
             machine = self._provider.remove(name)
-            self._books.settle(filter(None, [machine]))
+            cost = self._books.settle(machine).get(name)
             self._books.stamp(name, "ended_at")
         except BackendError as error:
             self._books.announce("trouble", f"could not remove {name}: {error}; it ends with its lease", name)
         finally:
-            self._post(events.NodeRemoved(name, preempted=bool(machine and machine.preempted), log=log))
+            self._post(
+                events.NodeRemoved(name, preempted=bool(machine and machine.preempted), cost=cost, log=log)
+            )
 
     def poll(self, known: Callable[[str], bool]) -> None:
         """A node that the list leaves out is not taken for lost: lists lag."""
         with suppress(Throttled, Transient):
             self._post(events.OffersSeen(self._provider.offers()))
-            machines = self._provider.machines()
-            self._books.settle(machines)
+            now, machines = self._provider.clock.now(), self._provider.machines()
+            self._post(events.NodesBilled(self._books.settle(*machines), now))
             for machine in machines:
                 if known(machine.name):
                     if machine.state != "running":
                         cause = "was taken back" if machine.preempted else "has stopped"
                         self._post(events.NodeLost(machine.name, cause))
                 elif machine.state != "gone":
-                    self._books.settle(filter(None, [self._provider.remove(machine.name)]))
+                    self._books.settle(self._provider.remove(machine.name))

@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Provider:
     def __init__(self, backend: Backend, clock: Clock) -> None:
         self.backend = backend
-        self._clock = clock
+        self.clock = clock
 
     def offers(self) -> list[Offer]:
         return self._call(self.backend.offers)
@@ -46,6 +46,6 @@ class Provider:
             retry=retry_if_exception_type((Throttled, Transient)),
             wait=wait_random_exponential(multiplier=0.25, max=20),
             stop=stop_after_attempt(8),
-            sleep=self._clock.sleep,
+            sleep=self.clock.sleep,
             reraise=True,
         )(call)

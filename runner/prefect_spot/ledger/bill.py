@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from prefect_spot.backend import Backend, Machine
 from prefect_spot.ledger.tables import AttemptRow, NodeRow
@@ -21,7 +22,7 @@ def node_cost(machine: Machine, prices: Sequence[tuple[float, float]], terms: Te
     return (used + max(0, terms.minimum_bill - life) * prices[0][1]) / 3600
 
 
-def settled(backend: Backend, machine: Machine, now: float) -> dict[str, object]:
+def settled(backend: Backend, machine: Machine, now: float) -> dict[str, Any]:
     """The fields of a node's row that the provider's report decides."""
     key = (machine.machine_type, machine.zone, machine.spot)
     prices = backend.price_history(key, machine.started_at)

@@ -75,6 +75,19 @@ class Ledger:
         with self._session() as session:
             return dict(session.exec(select(job, func.sum(column)).where(job.in_(jobs)).group_by(job)).all())
 
+    def spot_history(self, backend: str) -> dict[tuple[str, str], tuple[int, float]]:
+        """Preemptions and node-hours on a back end, by machine type and zone."""
+        hours = (col(NodeRow.ended_at) - NodeRow.started_at) * JobRow.terms["speed"].as_float() / 3600
+        was_taken = col(NodeRow.preempted) | col(NodeRow.notice_at).is_not(None)
+        query = (
+            select(NodeRow.machine_type, NodeRow.zone, func.count().filter(was_taken), func.sum(hours))
+            .join(JobRow, col(JobRow.id) == NodeRow.job)
+            .where(NodeRow.spot, hours > 0, JobRow.pool["backend"].as_string() == backend)
+            .group_by(NodeRow.machine_type, NodeRow.zone)
+        )
+        with self._session() as session:
+            return {(name, zone): (taken, held) for name, zone, taken, held in session.exec(query)}
+
     def _connect(self) -> Any:
 
         return sqlite3.connect(self.path, timeout=60)

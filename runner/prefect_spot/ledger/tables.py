@@ -23,6 +23,7 @@ class JobRow(Row, table=True):
     started_at: float = Field(index=True)
     alive_until: float
     ended_at: float | None = None
+    budget_usd: float | None = None
     tasks_submitted: int = 0
     tasks_finished: int = 0
     waiting: str | None = None
@@ -44,6 +45,7 @@ class NodeRow(Row, table=True):
     started_at: float | None = None  # unset while the launch is only intended
     ready_at: float | None = None
     notice_at: float | None = None
+    watcher_error: str | None = None
     last_heard_at: float | None = None  # set when the node is lost
     ended_at: float | None = None
     preempted: bool = False

@@ -71,6 +71,19 @@ def timeline(ledger: Ledger, job: JobRow) -> list[View]:
     ]
 
 
+def expiries(ledger: Ledger, job_id: str) -> dict[str, str]:
+    """For each node that a job watches: whether it is about to be taken back."""
+    if not any(job_state(job) == "running" for job in ledger.jobs(1, job_id)):
+        return {}
+    return {node.name: _expiry(node) for node in ledger.rows(NodeRow, job_id)}
+
+
+def _expiry(node: NodeRow) -> str:
+    if node.notice_at or node.preempted:
+        return "expiring"
+    return "not expiring" if node.ready_at and not node.watcher_error else "unknown"
+
+
 def _nodes(ledger: Ledger, job: JobRow) -> list[NodeRow]:
     nodes = ledger.rows(NodeRow, job.id)
     unsettled = {node.name: node for node in nodes if node.ended_at is None}
@@ -87,7 +100,9 @@ def _summary(job: JobRow, cost: float) -> View:
     state = job_state(job)
     ended_at = job.ended_at or (time.time() if state == "running" else min(time.time(), job.alive_until))
     return {
-        **job.model_dump(include={"id", "flow", "run_name", "tasks_submitted", "tasks_finished"}),
+        **job.model_dump(
+            include={"id", "flow", "run_name", "tasks_submitted", "tasks_finished", "budget_usd"}
+        ),
         "state": state,
         "pool": job.pool["name"],
         "backend": job.pool["backend"],
@@ -110,6 +125,7 @@ def _node(node: NodeRow) -> View:
             name: _moment(getattr(node, name)) for name in ("started_at", "ready_at", "notice_at", "ended_at")
         },
         "state": state,
+        "expiry": _expiry(node),
         "duration_s": (node.ended_at or time.time()) - (node.started_at or node.ordered_at),
     }
 

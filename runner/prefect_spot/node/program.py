@@ -31,11 +31,11 @@ class NodeProgram:
         self._welcome: asyncio.Future[Welcome] = asyncio.Future()
         self._ends_at: float | None = None
         self._is_ending = False
-        self._renew()
+        self._renewed_at = time.monotonic()
 
     async def run(self) -> str:
         """Returns why the node ends."""
-        chores: list[Coroutine[None, None, str | None]] = [self._start(), self._watch()]
+        chores: list[Coroutine[None, None, str | None]] = [self._start(), self._watch(), self._await_notice()]
         try:
             for chore in asyncio.as_completed(chores):
                 if cause := await chore:
@@ -59,7 +59,6 @@ class NodeProgram:
         self._uplink.send(messages.Ready())
 
     async def _watch(self) -> str:
-        told = False
         while True:
             await asyncio.sleep(_TICK)
             if self._zygote.process.poll() is not None:
@@ -67,18 +66,27 @@ class NodeProgram:
             self._slots = [slot for slot in self._slots if not slot.serving.done()]
             for slot in self._slots:
                 slot.check_memory()
-            if self._ends_at is None and (left := self._host.notice()) is not None:
-                self._ends_at = time.monotonic() + left
-                for slot in self._busy():
-                    slot.send(Noticed(left))
-            if self._ends_at is not None and self._welcome.done() and not told:
-                self._uplink.send(Noticed(self._ends_at - time.monotonic()))
-                told = True
             unrenewed = (time.monotonic() - self._renewed_at) / self._boot.lease
             if unrenewed > _SAVE_AT:
                 self._wind_down()
             if unrenewed > _END_AT or (self._is_ending and not self._busy()):
                 return "the lease has ended"
+
+    async def _await_notice(self) -> None:
+        await self._welcome
+        left, reported = None, None
+        while left is None:
+            try:
+                left, error = await asyncio.to_thread(self._host.notice), None
+            except Exception as failure:
+                error = repr(failure)
+            if error != reported:
+                self._uplink.send(messages.Watching(reported := error))
+            await asyncio.sleep(_TICK if left is None else 0)
+        self._ends_at = time.monotonic() + left
+        for slot in self._busy():
+            slot.send(Noticed(left))
+        self._uplink.send(Noticed(left))
 
     def _handle(self, message: ToNode) -> None:
         match message:

@@ -63,6 +63,7 @@ class Announce:
 class Abort:
     """The job cannot go on."""
 
+    kind: str
     reason: str
 
 

@@ -4,18 +4,27 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable
+from typing import Literal
 
-from prefect_spot.market import MachineType, Needs, Offer, OfferKey
+from prefect_spot.market import Needs, Offer, OfferKey
 from prefect_spot.planning.actions import Launch
+from prefect_spot.planning.budget import can_afford, cost_of_trying, worst_cost
 from prefect_spot.planning.estimates import spot_life
 from prefect_spot.planning.events import Refusal
 from prefect_spot.planning.state import Node, Outage, Room, State
 from prefect_spot.units import counted
 
+Kind = tuple[str, bool]  # a machine type's name, and whether it is spot
+Obstacle = Refusal | Literal["budget"]
+
 _NEARLY_AS_CHEAP = 1.1
 _SMALL_FLEET = 3  # nodes that one offer may have before the fleet is spread
 _RETRY_AFTER = (3, 60)  # market seconds, least and most
 _LEAST_REAL_WAIT = 0.2
+
+
+def kind_of(offer: Offer) -> Kind:
+    return offer.machine_type.name, offer.spot
 
 
 def note_refusal(state: State, offer: Offer, cause: Refusal) -> None:
@@ -28,18 +37,13 @@ def note_refusal(state: State, offer: Offer, cause: Refusal) -> None:
         state.outages[key] = Outage(cause, since, state.now + min(most, max(least, (state.now - since) / 4)))
 
 
-def highest_price(state: State, offer: Offer) -> float:
-    """The bid: the pool's, but never more than on-demand costs."""
-    return min(offer.on_demand_price, math.inf if state.rules.max_price is None else state.rules.max_price)
-
-
 class Buyer:
     """Buys nodes within one step, and keeps count of the fleet meanwhile."""
 
     def __init__(self, state: State) -> None:
         self._state = state
         self._types = {offer.machine_type for offer in state.offers.values()}
-        self._suiting: dict[Needs, set[MachineType]] = {}
+        self._kinds: dict[Needs, set[Kind]] = {}
         self._by_offer: Counter[OfferKey] = Counter()
         self.by_zone: Counter[str] = Counter()
         self.size = self.on_demand = 0
@@ -57,29 +61,40 @@ class Buyer:
         """Rounded up, so that any share above 0 makes the first node on-demand."""
         return math.ceil(size * self._state.rules.on_demand_percent / 100 - 1e-9)
 
-    def suits(self, needs: Needs, offer: Offer) -> bool:
+    def kinds(self, needs: Needs) -> set[Kind]:
         """GPU nodes are kept for GPU work, unless the pool has nothing else that is large enough."""
-        if needs not in self._suiting:
-            fitting = {machine_type for machine_type in self._types if needs.fits(machine_type)}
-            self._suiting[needs] = {each for each in fitting if not each.gpus} or fitting
-        return (needs.spot or not offer.spot) and offer.machine_type in self._suiting[needs]
+        if (kinds := self._kinds.get(needs)) is None:
+            fitting = [machine_type for machine_type in self._types if needs.fits(machine_type)]
+            suiting = [each for each in fitting if not each.gpus] or fitting
+            kinds = self._kinds[needs] = {
+                (each.name, spot) for each in suiting for spot in (False, needs.spot)
+            }
+        return kinds
 
-    def choose(self, needs: Needs, tasks: int) -> Offer | None:
-        """The offer for one more node, given that many tasks without a place."""
-        rules = self._state.rules
-        if (
-            not needs.spot
-            or rules.on_demand_percent >= 100
-            or self.on_demand < self.on_demand_share(self.size + 1)
-        ):
-            ways = [False]
-        else:
-            ways = [True, False] if rules.fallback else [True]
-        return next(filter(None, (self.best(needs, tasks, spot=spot) for spot in ways)), None)
+    def suits(self, needs: Needs, offer: Offer) -> bool:
+        return kind_of(offer) in self.kinds(needs)
 
-    def best(self, needs: Needs, tasks: int, *, spot: bool) -> Offer | None:
+    def is_available(self, offer: Offer) -> bool:
+        return self._obstacle(offer) is None
+
+    def ways(self, needs: Needs) -> list[bool]:
+        """Whether the next node may be spot, in order of preference."""
+        if not needs.spot or self.on_demand < self.on_demand_share(self.size + 1):
+            return [False]
+        return [True, False] if self._state.rules.fallback else [True]
+
+    def choose(self, needs: Needs, tasks: int, at_risk: float = 0) -> Offer | None:
+        """The offer for one more node, given that many tasks without a place.
+
+        `at_risk` is the work, in seconds, that a preemption would waste on each.
+        """
+        return next(
+            filter(None, (self.best(needs, tasks, at_risk, spot=spot) for spot in self.ways(needs))), None
+        )
+
+    def best(self, needs: Needs, tasks: int, at_risk: float = 0, *, spot: bool) -> Offer | None:
         state, rules = self._state, self._state.rules
-        offers = [offer for offer in self._suitable(needs, spot) if self._obstacle(offer) is None]
+        offers = [offer for offer in self._suitable(needs, spot) if self.is_available(offer)]
         calm = [offer for offer in offers if state.shaken_until.get(offer.zone, 0) <= state.now]
         offers = (calm if spot else offers) or offers
         offers.sort(key=lambda o: (rules.zones.index(o.zone), rules.machine_types.index(o.machine_type.name)))
@@ -88,7 +103,7 @@ class Buyer:
         if rules.strategy == "balanced":
             fewest = min(self.by_zone[offer.zone] for offer in offers)
             offers = [offer for offer in offers if self.by_zone[offer.zone] == fewest]
-        return self._cheapest(offers, needs, tasks)
+        return self._cheapest(offers, needs, tasks, at_risk)
 
     def launch(
         self, offer: Offer, needs: Needs, why: str, replaces: Node | None, kind: str = "launch"
@@ -106,46 +121,67 @@ class Buyer:
             reason = (
                 f"{self.obstacles(needs, spot=True)}, so on-demand stands in until spot is back; {reason}"
             )
-        bid = highest_price(state, offer) if offer.spot else None
+        bid = state.rules.bid(offer) if offer.spot else None
         state.actions.append(Launch(name, offer, bid, replaces.name if replaces else None, kind, reason))
+        state.exposure += worst_cost(state, node)
         self.count(offer, 1)
         return node
 
     def obstacles(self, needs: Needs, *, spot: bool) -> str:
         """Why no node can be had that way, in words."""
         way = "spot" if spot else "on-demand"
-        zones: dict[Refusal | None, set[str]] = {}
+        blocked: dict[Obstacle | None, list[Offer]] = {}
         for offer in self._suitable(needs, spot):
-            zones.setdefault(self._obstacle(offer), set()).add(offer.zone)
-        words = {
-            "stock": f"no {way} stock in {{}}",
-            "price": "the spot price is above the bid, or above on-demand, in {}",
-            "quota": f"the {way} quota is used up",
-            "trouble": f"{way} launches fail in {{}}",
-        }
-        found = [words[cause].format(counted(len(where), "zone")) for cause, where in zones.items() if cause]
+            blocked.setdefault(self._obstacle(offer), []).append(offer)
+
+        def words(cause: Obstacle, offers: list[Offer]) -> str:
+            zones = counted(len({offer.zone for offer in offers}), "zone")
+            best = min(offers, key=lambda offer: offer.price)
+            bid = self._state.rules.bid(best)
+            limit = "max_price" if bid < best.on_demand_price else "the on-demand price"
+            return {
+                "stock": f"no {way} stock in {zones}",
+                "price": f"spot costs ${best.price:.3g}/h or more in {zones}, above {limit} (${bid:.3g}/h)",
+                "quota": f"the {way} quota is used up",
+                "trouble": f"{way} launches fail in {zones}",
+                "budget": f"the budget does not cover another {way} node",
+            }[cause]
+
+        found = [words(cause, offers) for cause, offers in blocked.items() if cause]
         return ", ".join(found) or f"no {way} node is on offer"
 
+    def least_unaffordable(self, needs: Needs) -> float | None:
+        """What the cheapest node would take, if the budget covers none."""
+        offers = [offer for spot in self.ways(needs) for offer in self._suitable(needs, spot)]
+        if not offers or any(can_afford(self._state, offer) for offer in offers):
+            return None
+        return min(cost_of_trying(self._state, offer) for offer in offers)
+
     def _suitable(self, needs: Needs, spot: bool) -> Iterable[Offer]:
+        kinds = self.kinds(needs)
         return (
-            offer for offer in self._state.offers.values() if offer.spot == spot and self.suits(needs, offer)
+            offer for offer in self._state.offers.values() if offer.spot == spot and kind_of(offer) in kinds
         )
 
-    def _obstacle(self, offer: Offer) -> Refusal | None:
-        if offer.spot and offer.price > highest_price(self._state, offer):
+    def _obstacle(self, offer: Offer) -> Obstacle | None:
+        if offer.spot and offer.price > self._state.rules.bid(offer):
             return "price"
         outage = self._state.outages.get(offer.key)
-        return outage.cause if outage and outage.until > self._state.now else None
+        if outage and outage.until > self._state.now:
+            return outage.cause
+        return None if can_afford(self._state, offer) else "budget"
 
-    def _cheapest(self, offers: list[Offer], needs: Needs, tasks: int) -> Offer:
+    def _cheapest(self, offers: list[Offer], needs: Needs, tasks: int, at_risk: float) -> Offer:
         """The lowest cost per task that the node would run, counting what its preemptions waste."""
         state = self._state
 
+        room = {each.name: min(needs.fits(each), tasks) for each in self._types}
+
         def usable(offer: Offer) -> int:
-            return min(needs.fits(offer.machine_type), tasks)
+            return room[offer.machine_type.name]
 
         def cost(offer: Offer) -> float:
-            waste = 2 * state.boot_time / spot_life(state, offer.key) if offer.spot else 0
+            waste = (2 * state.boot_time + at_risk) / spot_life(state, offer.key) if offer.spot else 0
             return offer.price * (1 + waste) / usable(offer)
 
         costs = {offer.key: cost(offer) for offer in offers}

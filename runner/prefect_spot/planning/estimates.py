@@ -18,6 +18,11 @@ def time_left(state: State, task: Task) -> float:
     return abs(end - state.now)
 
 
+def work_at_risk(state: State, task: Task) -> float:
+    """Seconds that a preemption would waste, on average."""
+    return 0 if task.name in state.savers else (expected_duration(state, task) or 0) / 2
+
+
 def finishes_in_time(state: State, task: Task, ends_at: float) -> bool:
     return 1.2 * time_left(state, task) + 0.2 < ends_at - state.now
 
@@ -50,5 +55,5 @@ def move_pays(state: State, node: Node, offer: Offer, queued_work: float) -> boo
     """The new node costs while it boots and while tasks move, and saves for the rest of the work."""
     work = queued_work + max((time_left(state, task) for task in node.tasks.values()), default=0)
     changeover = state.boot_time + 2 * max((task.save_time for task in node.tasks.values()), default=0)
-    saving = (work - changeover) * (node.offer.price - offer.price)
+    saving = (work - changeover) * (state.offers.get(node.offer.key, node.offer).price - offer.price)
     return saving > _MOVE_MUST_PAY * changeover * offer.price

@@ -80,6 +80,12 @@ class SilenceMeasured:
 
 
 @dataclass(frozen=True)
+class NodesBilled:
+    dollars: Mapping[str, float]  # by node
+    at: float
+
+
+@dataclass(frozen=True)
 class NodeLost:
     node: str
     cause: str
@@ -91,6 +97,7 @@ class NodeRemoved:
 
     node: str
     preempted: bool = False
+    cost: float | None = None
     log: str = ""  # of a node that was never ready
 
 
@@ -113,6 +120,7 @@ Event = (
     | NodeReady
     | NoticeGiven
     | SilenceMeasured
+    | NodesBilled
     | NodeLost
     | NodeRemoved
     | JobStopping

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from prefect_spot.planning import events
 from prefect_spot.planning.actions import Abort, Announce, Fail, Interrupt
+from prefect_spot.planning.budget import worst_cost
 from prefect_spot.planning.buying import note_refusal
 from prefect_spot.planning.state import Node, Phase, State, Task
 
@@ -36,6 +37,9 @@ def apply(state: State, event: events.Event) -> None:
             for name, seconds in event.seconds.items():
                 if name in state.nodes:
                     _judge_silence(state, state.nodes[name], seconds)
+        case events.NodesBilled():
+            for name in event.dollars.keys() & state.nodes.keys():
+                state.nodes[name].billed, state.nodes[name].billed_at = event.dollars[name], event.at
         case events.JobStopping():
             state.stopping = True
             for task in list(state.tasks.values()) if event.at_once else ():
@@ -64,6 +68,11 @@ def _apply_to_task(state: State, task: Task, event: events.Event) -> None:
         case events.TaskProgressed() if task.node and task.node.name == event.node:
             if task.can_save != event.can_save:  # what it was asked no longer fits
                 task.draining = False
+            elif task.can_save:
+                task.slowest_item = max(task.slowest_item, state.now - task.progressed_at)
+            task.progressed_at = state.now
+            if event.can_save:
+                state.savers.add(task.name)
             task.can_save, task.has_saved, task.save_time = event.can_save, event.has_saved, event.save_time
             task.finishes_at = None if event.seconds_left is None else state.now + event.seconds_left
         case events.TaskLeft() if task.node and task.node.name == event.node:
@@ -158,6 +167,7 @@ def _forget(state: State, task: Task) -> None:
 
 def _account_for(state: State, node: Node, removed: events.NodeRemoved) -> None:
     del state.nodes[node.name]
+    state.spent += worst_cost(state, node) if removed.cost is None else removed.cost
     key = node.offer.key
     state.seconds_held[key] = state.seconds_held.get(key, 0) + state.now - node.ordered_at
     for outage_key, outage in state.outages.items():
@@ -178,7 +188,7 @@ def _blame(state: State, node: Node, log: str) -> None:
         if state.failed_boots >= _MAX_FAILED_BOOTS:
             state.stopping = True
             reason = f"{state.failed_boots} nodes in a row failed to start; the log of {node.name}:\n{log}"
-            state.actions.append(Abort(reason))
+            state.actions.append(Abort("gave-up", reason))
     for task in node.lost_tasks or ():
         task.unexplained_losses += 1
         if task.unexplained_losses >= _MAX_UNEXPLAINED_LOSSES and task.id in state.tasks:

@@ -5,41 +5,32 @@ stay where they are until their room is on a node that is ready.
 """
 
 import heapq
-from dataclasses import dataclass
 
 from prefect_spot.market import Needs
 from prefect_spot.planning.actions import Drain, Start
+from prefect_spot.planning.berths import Berth, Berths
 from prefect_spot.planning.buying import Buyer
-from prefect_spot.planning.estimates import expected_duration, finishes_in_time
-from prefect_spot.planning.state import Node, Phase, Room, Shape, State, Task
+from prefect_spot.planning.estimates import expected_duration, finishes_in_time, work_at_risk
+from prefect_spot.planning.state import Node, Phase, State, Task
 from prefect_spot.units import counted
 
 _LAUNCHES_PER_STEP = 50
 _GATHER = (0.1, 1.0)  # seconds without a new task, and seconds in all
 
 
-@dataclass(slots=True)
-class _Berth:
-    """A node, with the room that this step has not yet promised."""
-
-    node: Node
-    room: Room
-    promised: bool = False
-    held: bool = False
-
-
 class Placement:
     def __init__(self, state: State, buyer: Buyer) -> None:
         self._state = state
         self._buyer = buyer
-        self._berths = [_Berth(node, Room.of(node.room)) for node in state.fleet()]
-        # Fullest first, so that spare nodes fall idle and can go.
-        self._berths.sort(key=lambda berth: (berth.node.phase is not Phase.READY, berth.room.cpus))
-        self._searched: dict[Shape, int] = {}
+        for node in state.nodes.values():
+            if node.bought_for and (node.tasks or node.bought_for not in state.waiting):
+                node.bought_for = None
+        self._berths = Berths(state.fleet(), buyer)
         self._leaving = [node for node in state.nodes.values() if node.leaving and node.phase is Phase.READY]
         self._origins: dict[Node, None] = {}  # where the tasks seen so far are or were
         self._launches = 0
-        self.starved: Needs | None = None  # of work for which there is no node, and none can be had
+        self.short: Needs | None = None  # of work that wants a node which cannot be had
+        self.is_starved = False  # no node of the fleet can serve that work either
 
     def run(self) -> set[Node]:
         """Returns the nodes that work is counting on."""
@@ -47,7 +38,7 @@ class Placement:
         movers = [task for task in leavers if self._should_move(task)]
         for task in movers:
             berth = self._reserve(task, len(movers))
-            if berth and berth.node.phase is Phase.READY:
+            if berth and berth.is_ready:
                 self._drain(task, f"{berth.node.name} is ready for it")
         for node in self._leaving:
             if node.yields_place:
@@ -57,7 +48,7 @@ class Placement:
         for task in leavers:  # in case it does not finish in time after all
             if task.node and task.node.has_notice and not self._should_move(task):
                 self._reserve(task, 1)
-        return {berth.node for berth in self._berths if berth.promised}
+        return {berth.node for berth in self._berths if berth.is_promised}
 
     def _should_move(self, task: Task) -> bool:
         assert task.node is not None
@@ -88,12 +79,10 @@ class Placement:
             _, place, shape = heapq.heappop(turns)
             queue = queues[shape]
             task = queue[place]
-            berth = self._find(task)
-            is_ready = berth is not None and berth.node.phase is Phase.READY
-            if not is_ready and place == 0 and (node := self._node_with_time_for(task)):
+            if place == 0 and (node := self._node_with_time_for(task)):
                 self._start(task, node)
             elif berth := self._reserve(task, len(queue) - place) or self._make_room(task):
-                if berth.node.phase is Phase.READY:
+                if berth.is_ready:
                     self._start(task, berth.node)
                 else:
                     place += 1
@@ -110,35 +99,24 @@ class Placement:
         node.room.take(task.needs)
         self._state.actions.append(Start(task.id, node.name))
 
-    def _find(self, task: Task) -> _Berth | None:
-        """Room only shrinks within a step, so each shape looks at each berth once."""
-        shape, needs, berths = task.shape, task.needs, self._berths
-        for index in range(self._searched.get(shape, 0), len(berths)):
-            berth = berths[index]
-            if berth.room.holds(needs) and not berth.held and self._buyer.suits(needs, berth.node.offer):
-                self._searched[shape] = index
-                return berth
-        self._searched[shape] = len(berths)
-        return None
-
-    def _reserve(self, task: Task, alike: int) -> _Berth | None:
+    def _reserve(self, task: Task, alike: int) -> Berth | None:
         if old := task.node or task.came_from:
             self._origins[old] = None
-        berth = self._find(task)
+        berth = self._berths.find(task)
         if berth is None and self._buyer.size < self._state.rules.max_nodes:
             berth = self._buy(task, alike)
         if berth:
-            berth.room.take(task.needs)
-            berth.promised = True
+            berth.promise(task)
         return berth
 
-    def _buy(self, task: Task, alike: int, instead_of: Node | None = None) -> _Berth | None:
+    def _buy(self, task: Task, alike: int, instead_of: Node | None = None) -> Berth | None:
         if self._launches >= _LAUNCHES_PER_STEP or self._is_gathering(task):
             return None
-        offer = self._buyer.choose(task.needs, alike)
+        offer = self._buyer.choose(task.needs, alike, work_at_risk(self._state, task))
         if offer is None:
-            if not any(self._buyer.suits(task.needs, berth.node.offer) for berth in self._berths):
-                self.starved = self.starved or task.needs
+            if not self.is_starved:
+                self.short = task.needs
+                self.is_starved = not self._berths.can_serve(task)
             return None
         # Tasks take whichever room comes first, so this node may stand for another task's old one.
         origins = [] if instead_of else [task.node or task.came_from, *self._origins]
@@ -154,8 +132,9 @@ class Placement:
         if replaces:
             replaces.was_replaced = True
         self._launches += 1
-        self._berths.append(berth := _Berth(node, Room.of(node.room)))
-        return berth
+        if (instead_of or not task.needs.spot) and task.node is None:  # older tasks would take it otherwise
+            node.bought_for = task.shape
+        return self._berths.add(node)
 
     def _is_gathering(self, task: Task) -> bool:
         """The tasks of a map arrive one by one, and the first alone would choose too small a type."""
@@ -166,9 +145,11 @@ class Placement:
         return state.now - newest.arrived_at < _GATHER[0] and state.now - task.arrived_at < _GATHER[1]
 
     def _node_with_time_for(self, task: Task) -> Node | None:
-        """A node with a notice goes on taking tasks that are known to be short."""
+        """While no other node has room, one with a notice goes on taking tasks that are known to be short."""
         duration = expected_duration(self._state, task)
-        if duration is None or task.needs.at_most_once or task.came_from:
+        if not self._leaving or duration is None or task.needs.at_most_once or task.came_from:
+            return None
+        if (berth := self._berths.find(task)) and berth.is_ready:
             return None
         for node in self._leaving:
             in_time = node.has_notice and self._state.now + 2 * duration + 1 < (node.ends_at or 0)
@@ -176,38 +157,35 @@ class Placement:
                 return node
         return None
 
-    def _make_room(self, task: Task) -> _Berth | None:
+    def _make_room(self, task: Task) -> Berth | None:
         """Keeps younger tasks from starving this one: holds a node for it, or swaps one that cannot serve."""
-        suiting = [berth for berth in self._berths if self._buyer.suits(task.needs, berth.node.offer)]
-        if suiting:
-            if free := [berth for berth in suiting if not berth.held]:
-                max(free, key=lambda berth: (berth.room.gpus, berth.room.cpus, berth.room.memory)).held = True
+        if self._berths.can_serve(task):
+            self._berths.hold_for(task)
             return None
-        others = [berth for berth in self._berths if not berth.held and not berth.node.relief]
-        if not others or self._buyer.size < self._state.rules.max_nodes:
+        if self._buyer.size < self._state.rules.max_nodes:
             return None
-        return self._swap(task, min(others, key=self._cost_of_swapping))
+        others = [berth for berth in self._berths if not berth.node.relief and not berth.node.leaving]
+        return self._swap(task, min(others, key=self._cost_of_swapping)) if others else None
 
-    def _cost_of_swapping(self, berth: _Berth) -> tuple[int, bool, int]:
-        tasks = berth.node.tasks.values()
-        return sum(not task.can_move for task in tasks), not berth.node.offer.spot, len(tasks)
+    def _cost_of_swapping(self, berth: Berth) -> tuple[bool, int, bool, int]:
+        node = berth.node
+        stuck = sum(not task.can_move for task in node.tasks.values())
+        return node.bought_for is not None, stuck, not node.offer.spot, len(node.tasks)
 
-    def _swap(self, task: Task, victim: _Berth) -> _Berth | None:
+    def _swap(self, task: Task, victim: Berth) -> Berth | None:
         node, buyer = victim.node, self._buyer
-        victim.held = True
+        victim.is_held = True
         buyer.count(node.offer, -1)
         offer = buyer.choose(task.needs, 1)
         # Work that has nowhere else to run would swap the node straight back, so it finishes first.
-        left = [berth.node.offer for berth in self._berths if berth is not victim] + (
-            [offer] if offer else []
+        is_needed = (victim.is_promised and not node.tasks) or not all(
+            self._berths.can_serve(each, without=victim) or (offer and buyer.suits(each.needs, offer))
+            for each in node.tasks.values()
         )
-        stranded = any(not any(buyer.suits(each.needs, o) for o in left) for each in node.tasks.values())
-        is_awaited = victim.promised and not node.tasks
-        berth = None if stranded or is_awaited else self._buy(task, 1, instead_of=node)
+        berth = None if offer and is_needed else self._buy(task, 1, instead_of=node)
         if berth is None:
             buyer.count(node.offer, 1)
             return None
-        node.leaving, node.yields_place, victim.promised = f"makes way for {task.name}", True, False
-        berth.room.take(task.needs)
-        berth.promised = True
+        node.leaving, node.yields_place, victim.is_promised = f"makes way for {task.name}", True, False
+        berth.promise(task)
         return berth

@@ -2,37 +2,41 @@
 
 from collections.abc import Iterable
 
-from prefect_spot.market import Needs
-from prefect_spot.planning.actions import Abort, Action, Announce, Drain
+from prefect_spot.planning import budget
+from prefect_spot.planning.actions import Action, Drain
 from prefect_spot.planning.buying import Buyer
 from prefect_spot.planning.events import Event
 from prefect_spot.planning.lifecycle import apply, lose
 from prefect_spot.planning.placement import Placement
+from prefect_spot.planning.renewal import Renewal
+from prefect_spot.planning.sizing import keep_minimum, release_spare_nodes
 from prefect_spot.planning.state import Phase, Rules, State
-from prefect_spot.planning.upkeep import Renewal, keep_minimum, release_spare_nodes
+from prefect_spot.planning.watch import watch
 
 _BOOT_LIMIT = 1200  # real seconds
 _LAST_CALL = 0.05  # of a node's greatest age
 
 
 class Planner:
-    def __init__(self, rules: Rules, nodes_named: int = 0) -> None:
-        self.state = State(rules, nodes_named)
+    def __init__(self, rules: Rules, nodes_named: int = 0, spent: float = 0) -> None:
+        self.state = State(rules, nodes_named, spent, exposure=spent)
 
     def step(self, now: float, events: Iterable[Event] = ()) -> list[Action]:
         """Call it after events, and a few times a second without any."""
         state = self.state
         state.now, state.actions = now, []
+        state.began_at = now if state.began_at is None else state.began_at
         for event in events:
             apply(state, event)
         self._check_ages()
+        budget.enforce(state)
         buyer, wanted = Buyer(state), set()
         if not state.stopping:
             placement = Placement(state, buyer)
             wanted = placement.run()
             keep_minimum(state, buyer)
             Renewal(state, buyer).run()
-            self._watch_wait(buyer, placement.starved)
+            watch(state, buyer, placement.short, is_starved=placement.is_starved)
         release_spare_nodes(state, buyer, wanted)
         return state.actions
 
@@ -52,22 +56,3 @@ class Planner:
                         task.draining = True
                         reason = f"{task.name} saves and leaves {node.name}, which {node.leaving}"
                         state.actions.append(Drain(task.id, restart=False, reason=reason))
-
-    def _watch_wait(self, buyer: Buyer, starved: Needs | None) -> None:
-        state = self.state
-        if starved is None:
-            # A launch that is refused again does not end a wait.
-            if not any(node.phase is Phase.LAUNCHING for node in state.nodes.values()):
-                state.starved_since = None
-            return
-        ways = [True] if starved.spot else []
-        ways += [False] if state.rules.fallback or state.rules.on_demand_percent or not starved.spot else []
-        cause = " and ".join(buyer.obstacles(starved, spot=spot) for spot in ways)
-        if state.starved_since is None:
-            state.starved_since = state.now
-            because = "" if False in ways else ", since fallback is off"
-            state.actions.append(Announce("waiting", f"{cause}; waiting for a node{because}"))
-        elif state.now - state.starved_since >= state.rules.max_wait:
-            state.stopping = True
-            cure = "add zones or machine types" + ("" if False in ways else ", or turn fallback on")
-            state.actions.append(Abort(f"no node could be had within max_wait: {cause}; {cure}"))

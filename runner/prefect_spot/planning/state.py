@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from prefect_spot.market import MachineType, Needs, Offer, OfferKey, Terms
-from prefect_spot.planning.actions import Action, Remove
+from prefect_spot.planning.actions import Action, Announce, Remove
 from prefect_spot.planning.events import Refusal
 
 Strategy = Literal["priority", "cost", "balanced"]
@@ -29,7 +29,13 @@ class Rules:
     max_wait: float = 86_400
     max_price: float | None = None
     max_node_age: float = 86_400
+    lease: float = 300
+    budget: float | None = None
     node_name: str = "node-{}"
+
+    def bid(self, offer: Offer) -> float:
+        """The pool's, but never more than on-demand costs."""
+        return offer.on_demand_price if self.max_price is None else min(offer.on_demand_price, self.max_price)
 
     def real(self, market_seconds: float) -> float:
         return market_seconds / self.terms.speed
@@ -55,6 +61,8 @@ class Task:
     has_saved: bool = False  # in this attempt
     save_time: float = 0
     finishes_at: float | None = None
+    progressed_at: float = 0
+    slowest_item: float = 0
     draining: bool = False
     barren_attempts: int = 0  # in a row, that ended before a save
     barren_seconds: float = 0
@@ -106,7 +114,10 @@ class Node:
     relieves: "Node | None" = None  # stays in service until this node is ready
     relief: "Node | None" = None
     takes_over_from: "Node | None" = None  # a node that is leaving or lost
+    bought_for: Shape | None = None  # other tasks keep off it until one of these has started
     was_replaced: bool = False
+    billed: float = 0
+    billed_at: float | None = None
     lost_tasks: list[Task] | None = None  # set when the node is lost
 
     def __str__(self) -> str:
@@ -129,6 +140,9 @@ class Outage:
 class State:
     rules: Rules
     nodes_named: int = 0
+    spent: float = 0  # on nodes that are gone, by every owner of the job
+    exposure: float = 0  # the most that the job can cost if no lease is renewed again
+    began_at: float | None = None
     free_numbers: list[int] = field(default_factory=list)  # of launches that were refused
     now: float = 0
     offers: dict[OfferKey, Offer] = field(default_factory=dict)
@@ -141,9 +155,11 @@ class State:
     preemptions: Counter[OfferKey] = field(default_factory=Counter)
     seconds_held: dict[OfferKey, float] = field(default_factory=dict)
     durations: dict[str, float] = field(default_factory=dict)  # by task name
+    savers: set[str] = field(default_factory=set)  # names of tasks that checkpoint
     boot_time: float = 0
     failed_boots: int = 0
     starved_since: float | None = None
+    hindrance: Announce | None = None
     stopping: bool = False
     actions: list[Action] = field(default_factory=list)
 

@@ -133,7 +133,7 @@ class Attempt:
             self.progress = replace(self.progress, elapsed=now - self._began, **changes)  # type: ignore[arg-type]
             self._report(self.progress)
 
-    def count(self, done: int, now: float) -> None:
+    def count(self, done: int | None, now: float) -> None:
         if now - self._reported_at >= _REPORT_EVERY:
             self.tell(done=done)
 

@@ -42,8 +42,9 @@ class _Batch:
 
 
 class Dispatcher:
-    def __init__(self, runner: object, pool: PoolName) -> None:
+    def __init__(self, runner: object, pool: PoolName, budget: float | None) -> None:
         self._runner = runner
+        self._budget = budget
         self._outer = _active.get()
         self._found: FoundPool = self._outer._found if self._outer and pool is None else find_pool(pool)
         self._hold = None if self._outer else _kept_for_retry.get()
@@ -170,6 +171,11 @@ class Dispatcher:
                 f'a subflow asks for {self._found.place}, but its job runs on pool "{job.pool.name}", and a job has '
                 "one fleet; give the subflow SpotTaskRunner() with no pool, or run it as a deployment of its own"
             )
+        if self._budget not in (None, job.budget):
+            raise UsageError(
+                f"a subflow has a budget of ${self._budget:g}, but a budget is for a whole job, and this one has "
+                f"{'none' if job.budget is None else f'${job.budget:g}'}; set it on the outermost flow's runner"
+            )
         return job
 
     def _held(self, context: FlowRunContext) -> Hold:
@@ -178,7 +184,7 @@ class Dispatcher:
             if self._hold and own.flow_run and self._hold.flow_run_id != own.flow_run.id:
                 self._hold.release("interrupted")  # kept for a retry that never came
                 self._hold = None
-            self._hold = self._hold or Hold(own, self._found)
+            self._hold = self._hold or Hold(own, self._found, self._budget)
             return self._hold
 
     def _track(self, future: Future[Any], call: RemoteCall | None) -> None:

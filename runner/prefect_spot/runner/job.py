@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from prefect.context import FlowRunContext
 from prefect.logging import get_run_logger
@@ -42,10 +42,11 @@ _REMOVAL_GRACE = 120
 
 
 class RunningJob:
-    def __init__(self, root: FlowRunContext, found: FoundPool) -> None:
+    def __init__(self, root: FlowRunContext, found: FoundPool, budget: float | None) -> None:
         assert root.flow_run is not None
         self.id = str(root.flow_run.id)
         self.pool = found.pool
+        self.budget = budget
         self.log = get_run_logger(root)
         self.admission = Admission()
         self.attempted: set[str] = set()  # task keys
@@ -121,8 +122,14 @@ class RunningJob:
             if self._ownership.claim.state == "running":
                 self.books.recorder.note(self.books.job, alive_until=time.time() + self.lease)
                 with suppress(StoreError):  # the next renewal tries again
-                    spend, named = self._earlier_spend + self.books.spend(), self._planner.state.nodes_named
-                    self._ownership.renew(state=state, spend_usd=spend, nodes_launched=named)
+                    plan = self._planner.state
+                    self._ownership.renew(
+                        state=state,
+                        nodes_launched=plan.nodes_named,
+                        spend_usd=plan.spent + sum(node.billed for node in list(plan.nodes.values())),
+                        exposure_usd=plan.exposure,
+                        budget_usd=self.budget,
+                    )
 
     def _open(self, root: FlowRunContext, checked: CheckedPool) -> None:
         """Each part is undone by `close`, in reverse. All that can be refused comes before the fleet."""
@@ -137,14 +144,14 @@ class RunningJob:
         backend = checked.backend(self.id, record.started_at)
         self._provider = Provider(backend, clock)
         offers = self._provider.offers()
-        self._rules = checked.rules(backend, offers, self.id)
+        self._rules = checked.rules(backend, offers, self.id, self.budget)
         self._types = {o.machine_type for o in offers if o.machine_type.name in self._rules.machine_types}
         recorder = Recorder(Ledger())
         self._parts.callback(recorder.close)
 
         self._ownership = Ownership(self.store, self.lease, clock.now)
         claim = self._ownership.claim
-        self.owner, self._earlier_spend = claim.number, claim.spend_usd
+        self.owner, self.budget = claim.number, claim.budget_usd if self.budget is None else self.budget
         row = JobRow(
             id=self.id,
             flow=root.flow.name,
@@ -154,9 +161,10 @@ class RunningJob:
             process=asdict(claim.process),
             started_at=record.started_at,
             alive_until=claim.expires_at,
+            budget_usd=self.budget,
         )
         self.books = Books(recorder, recorder.note(row), self.owner, backend, clock, self.log)
-        self._planner = Planner(self._rules, max(claim.nodes_launched, self._take_over()))
+        self._planner = self._take_over()
         self.cargo = Cargo(self.store, without=[home(), checked.store, get_current_settings().home.resolve()])
         self._parts.callback(self._release)
 
@@ -172,21 +180,26 @@ class RunningJob:
         self._parts.callback(self._stop_fleet, loop)
         self.log.info("job %s runs its tasks on %s", self.id, _describe(checked))
 
-    def _take_over(self) -> int:
-        """Ends the last owner's nodes before anything is dispatched. Returns the highest node number used."""
+    def _take_over(self) -> Planner:
+        """Ends the last owner's nodes before anything is dispatched, and goes on from its count and spend."""
+        claim, rules = self._ownership.claim, replace(self._rules, budget=self.budget)
         if self.owner == 1:
-            return 0
-        machines = self._provider.machines()
-        self._remove_leftovers()
-        ledger = self.books.recorder.ledger
-        for attempt in ledger.rows(AttemptRow, self.id, AttemptRow.outcome == "running"):
+            return Planner(rules)
+        costs = self._remove_leftovers()
+        for attempt in self.books.recorder.ledger.rows(AttemptRow, self.id, AttemptRow.outcome == "running"):
             self.books.recorder.note(attempt, outcome="interrupted")
-        return max((int(machine.name.split("-")[1]) for machine in machines), default=0)
+        named = max([claim.nodes_launched, *(int(name.split("-")[1]) for name in costs)])
+        # A provider forgets nodes after a while; then the last owner's worst case has to do.
+        listed = sum(costs.values())
+        return Planner(rules, named, listed if listed >= claim.spend_usd - 1e-9 else claim.exposure_usd)
 
-    def _remove_leftovers(self) -> None:
-        for machine in self._provider.machines():
-            last_word = machine if machine.state == "gone" else self._provider.remove(machine.name)
-            self.books.settle(filter(None, [last_word]))
+    def _remove_leftovers(self) -> dict[str, float]:
+        """Returns what each node that the provider remembers has cost."""
+        last_words = [
+            machine if machine.state == "gone" else self._provider.remove(machine.name)
+            for machine in self._provider.machines()
+        ]
+        return self.books.settle(*last_words)
 
     def _stop_fleet(self, loop: threading.Thread) -> None:
         try:
@@ -200,7 +213,7 @@ class RunningJob:
                 self._remove_leftovers()
 
     def _release(self) -> None:
-        failure = self.fleet.failure if hasattr(self, "fleet") else None
+        failure = self.fleet.failure and self.fleet.failure.reason if hasattr(self, "fleet") else None
         self.books.recorder.note(self.books.job, state=self._outcome, ended_at=time.time(), error=failure)
         with suppress(AlreadyOwned, StoreError):  # the next owner tidies up
             self._ownership.renew()

@@ -79,11 +79,17 @@ class CheckedPool:
         with place(self._place):
             return self._backend_class(self._options, job, started_at)
 
-    def rules(self, backend: Backend, offers: list[Offer], job: str) -> Rules:
+    def rules(self, backend: Backend, offers: list[Offer], job: str, budget: float | None) -> Rules:
         pool, terms = self.pool, backend.terms
         with place(self._place):
             zones = _chosen("zone", pool.zones, [offer.zone for offer in offers])
             types = _chosen("machine type", pool.machine_types, [offer.machine_type.name for offer in offers])
+        unpriced = [o for o in offers if o.zone in zones and o.machine_type.name in types and not o.price]
+        if budget is not None and unpriced:
+            raise UsageError(
+                f"{self._place}: a budget needs known prices, but {unpriced[0].machine_type.name} "
+                f"({unpriced[0]}) has none; give the pool prices, or remove the budget"
+            )
         age = seconds(pool.max_node_age)
         return Rules(
             terms=terms,
@@ -97,6 +103,7 @@ class CheckedPool:
             max_wait=seconds(pool.max_wait) / terms.speed,
             max_price=pool.max_price,
             max_node_age=min(age, terms.longest_life or age) / terms.speed,
+            lease=self.lease,
             node_name=f"node-{{}}-{job[-6:]}",
         )
 

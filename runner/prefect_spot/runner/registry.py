@@ -33,7 +33,7 @@ _entries: dict[UUID, _Entry] = {}
 class Hold:
     """One flow run's hold on its job. It lasts across the run's retries."""
 
-    def __init__(self, context: FlowRunContext, found: FoundPool) -> None:
+    def __init__(self, context: FlowRunContext, found: FoundPool, budget: float | None) -> None:
         root = flow_contexts(context)[-1]
         assert context.flow_run and root.flow_run
         self.flow_run_id = context.flow_run.id
@@ -45,7 +45,7 @@ class Hold:
                         "this deployment run has no pool; give SpotTaskRunner one, or set PREFECT_SPOT_POOL "
                         'in the job variables\' env ("emulator" runs tasks on this machine)'
                     )
-                entry.job = RunningJob(root, found)
+                entry.job = RunningJob(root, found, budget)
                 if found.is_default:
                     entry.job.log.info("no pool is set, so tasks run on the emulator, on this machine")
             self.job: RunningJob = entry.job

@@ -1,8 +1,11 @@
 """`SpotTaskRunner`."""
 
+import math
 import os
 from collections.abc import Iterable
 from datetime import datetime
+from decimal import Decimal
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from prefect import Task
@@ -23,7 +26,7 @@ class SpotTaskRunner(TaskRunner[PrefectFuture[Any]]):
     """Runs a flow's submitted and mapped tasks on spot nodes, checkpointed.
 
     `pool` is a `Pool`, the path of a pool file, `"block:NAME"` or `"emulator"`. Without one it is
-    `$PREFECT_SPOT_POOL`, or else the emulator.
+    `$PREFECT_SPOT_POOL`, or else the emulator. `budget` caps the job's node charges, in US dollars.
     """
 
     def __init__(
@@ -34,22 +37,24 @@ class SpotTaskRunner(TaskRunner[PrefectFuture[Any]]):
         budget: float | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        for name, value in (("deadline", deadline), ("budget", budget)):
-            if value is not None:
-                raise UsageError(
-                    f"SpotTaskRunner: {name}= is not supported, and would not be kept; remove it"
-                )
+        if deadline is not None:
+            raise UsageError("SpotTaskRunner: deadline= is not supported, and would not be kept; remove it")
+        if budget is not None and not (
+            type(budget) in (int, float, Decimal) and 0 < float(budget) < math.inf
+        ):
+            raise UsageError(f"SpotTaskRunner: budget is {budget!r}; give a number of US dollars above 0")
         if not (pool is None or isinstance(pool, Pool | str | os.PathLike)):
             raise UsageError(
                 f'SpotTaskRunner: pool is a {type(pool).__name__}; give a Pool, a YAML path, "block:NAME" or "emulator"'
             )
         self.pool = pool
+        self.budget = None if budget is None else float(budget)
         self._dispatcher: Dispatcher | None = None
 
     def duplicate(self) -> Self:
         if running_attempt():  # a subflow inside a task's body stays on that node
             return ThreadPoolTaskRunner()  # type: ignore[return-value]
-        return type(self)(self.pool)
+        return type(self)(self.pool, budget=self.budget)
 
     def submit(
         self,
@@ -78,7 +83,7 @@ class SpotTaskRunner(TaskRunner[PrefectFuture[Any]]):
         # Not at the top: a node imports this module with the user's, and needs neither Dask nor SQLModel.
         from prefect_spot.runner.dispatch import Dispatcher
 
-        self._dispatcher = Dispatcher(self, self.pool)
+        self._dispatcher = Dispatcher(self, self.pool, self.budget)
         return super().__enter__()
 
     def __exit__(self, exc_type: Any, exc_value: Any, traceback: Any) -> None:
@@ -89,10 +94,10 @@ class SpotTaskRunner(TaskRunner[PrefectFuture[Any]]):
             super().__exit__(exc_type, exc_value, traceback)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, SpotTaskRunner) and self.pool == other.pool
+        return isinstance(other, SpotTaskRunner) and (self.pool, self.budget) == (other.pool, other.budget)
 
-    def __reduce__(self) -> tuple[type[Self], tuple[PoolName]]:
-        return type(self), (self.pool,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), self.pool, budget=self.budget), ()
 
     def _entered(self) -> "Dispatcher":
         if self._dispatcher is None:

@@ -59,8 +59,11 @@ class Claim:
     process: Process
     expires_at: float
     state: str = "running"
-    nodes_launched: int = 0  # this and the spend count all owners so far
+    # These count all owners so far.
+    nodes_launched: int = 0
     spend_usd: float = 0
+    exposure_usd: float = 0  # the most that can have been spent, if this owner has died
+    budget_usd: float | None = None
 
     def is_live(self, now: float) -> bool:
         return self.state == "running" and now < self.expires_at and not self.process.is_known_dead()
@@ -104,13 +107,12 @@ class Ownership:
         earlier = self._others()
         if live := [claim for claim in earlier if claim.is_live(self._now())]:
             raise AlreadyOwned(_owned_by(live[-1]))
-        self.claim = Claim(
-            number=max((claim.number for claim in earlier), default=0) + 1,
-            process=Process(),
-            expires_at=self._now() + self._lease,
-            nodes_launched=max((claim.nodes_launched for claim in earlier), default=0),
-            spend_usd=max((claim.spend_usd for claim in earlier), default=0),
+        number = max((claim.number for claim in earlier), default=0) + 1
+        last = max(
+            earlier, key=lambda claim: (claim.nodes_launched, claim.number), default=Claim(0, Process(), 0)
         )
+        expires_at = self._now() + self._lease
+        self.claim = replace(last, number=number, process=Process(), expires_at=expires_at, state="running")
         self._store.write_json(self._key, asdict(self.claim))
         if rivals := [rival for rival in self._others() if rival.number >= self.claim.number]:
             self._store.delete(self._key)

@@ -15,7 +15,7 @@ def upgrade() -> None:
         *(Column(name, JSON, nullable=False) for name in ("pool", "terms", "process")),
         Column("started_at", Float, nullable=False, index=True),
         Column("alive_until", Float, nullable=False),
-        Column("ended_at", Float),
+        *(Column(name, Float) for name in ("ended_at", "budget_usd")),
         *(Column(name, Integer, nullable=False) for name in ("tasks_submitted", "tasks_finished")),
         *(Column(name, String) for name in ("waiting", "error")),
     )
@@ -28,7 +28,7 @@ def upgrade() -> None:
             Column(name, Float, nullable=False)
             for name in ("price", "on_demand_price", "cost_usd", "ordered_at")
         ),
-        Column("replaces", String),
+        *(Column(name, String) for name in ("replaces", "watcher_error")),
         *(
             Column(name, Float)
             for name in ("started_at", "ready_at", "notice_at", "last_heard_at", "ended_at")

@@ -1,39 +1,19 @@
-"""Keeps the fleet as the pool wants it: cheap, mixed, spread, young, and no larger than the work."""
+"""Replaces working nodes by choice: for age, price, the mix, balance or size."""
 
 from prefect_spot.market import Needs, Offer
-from prefect_spot.planning.buying import Buyer, highest_price
+from prefect_spot.planning.buying import Buyer
 from prefect_spot.planning.estimates import can_hand_over, move_pays, queued_work_per_slot, time_left
 from prefect_spot.planning.state import Node, Phase, State
 
-_LINGER = 10  # market seconds that an idle node waits for the flow's next stage, at least
+_MUCH_DEARER = 1.25
 _ROTATE_AT = 0.8  # of a node's greatest age
 _REPLACED_AT_ONCE = 0.25  # of the fleet
 
 Change = tuple[Offer, str, str]  # the new offer, what to announce, and why
 
 
-def release_spare_nodes(state: State, buyer: Buyer, wanted: set[Node]) -> None:
-    # Keeping a node for as long as a new one would take to boot costs at most twice the best choice.
-    linger = max(state.rules.real(_LINGER), 1.5 * state.boot_time)
-    idle = [node for node in state.nodes.values() if not node.tasks and node.phase is not Phase.REMOVING]
-    for node in sorted(idle, key=lambda node: -node.offer.price):
-        if node.leaving or state.stopping:
-            state.remove(node, f"it {node.leaving}, and has no work" if node.leaving else "the job is ending")
-        elif node.counts and node.phase is Phase.READY and node not in wanted and not node.relief:
-            is_base = not node.offer.spot and buyer.on_demand <= buyer.on_demand_share(buyer.size - 1)
-            if state.now - node.idle_since >= linger and buyer.size > state.rules.min_nodes and not is_base:
-                buyer.count(node.offer, -1)
-                state.remove(node, "it is idle")
-
-
-def keep_minimum(state: State, buyer: Buyer) -> None:
-    anything = Needs()
-    while buyer.size < state.rules.min_nodes and (offer := buyer.choose(anything, 1)):
-        buyer.launch(offer, anything, f"starting {{}} to keep min_nodes at {state.rules.min_nodes}", None)
-
-
 class Renewal:
-    """Replaces working nodes by choice. The old node stays in service until the new one is ready."""
+    """The old node stays in service until the new one is ready."""
 
     def __init__(self, state: State, buyer: Buyer) -> None:
         self._state = state
@@ -41,6 +21,19 @@ class Renewal:
         self._nodes = [node for node in state.fleet() if node.phase is Phase.READY and not node.relief]
         self._queued_work = queued_work_per_slot(state, sum(len(node.tasks) for node in self._nodes))
         self._nothing_for: set[tuple[Needs, bool]] = set()
+        self._cheapest_spot: dict[str, float] = {}  # by type
+        for (type_name, _, spot), offer in state.offers.items():
+            if spot and buyer.is_available(offer):
+                self._cheapest_spot[type_name] = min(
+                    offer.price, self._cheapest_spot.get(type_name, offer.price)
+                )
+        # The longest queue, and the offer that would serve it best, if a full pool leaves it waiting long.
+        self._queue = max(state.waiting.values(), key=len, default=None)
+        self._larger: Offer | None = None
+        is_held_back = buyer.size >= state.rules.max_nodes and self._queued_work > 3 * state.boot_time
+        if self._queue and is_held_back and state.rules.strategy != "priority":
+            needs = self._queue[0].needs
+            self._larger = buyer.best(needs, len(self._queue), spot=needs.spot)
 
     def run(self) -> None:
         state, buyer = self._state, self._buyer
@@ -53,11 +46,14 @@ class Renewal:
                 continue
             buyer.count(node.offer, -1)
             load = _load(node)
-            change = (
-                self._for_age_or_price(node, load)
-                or self._for_mix(node, load)
-                or self._for_balance(node, load)
+            reasons = (
+                self._for_age_or_price,
+                self._for_mix,
+                self._for_balance,
+                self._for_size,
+                self._for_cost,
             )
+            change = next(filter(None, (reason(node, load) for reason in reasons)), None)
             if change is None:
                 buyer.count(node.offer, 1)
                 continue
@@ -76,6 +72,8 @@ class Renewal:
             or self._is_old(node)
             or self._is_dear(node)
             or (rules.strategy == "balanced" and self._is_crowded(node.offer.zone, 2))
+            or self._is_undersized(node)
+            or self._is_undercut(node)
         )
 
     def _is_old(self, node: Node) -> bool:
@@ -86,8 +84,24 @@ class Renewal:
     def _is_dear(self, node: Node) -> bool:
         state = self._state
         offer = state.offers.get(node.offer.key, node.offer)
-        is_protected = state.now - node.ordered_at < state.rules.real(state.rules.terms.first_price_holds_for)
-        return offer.spot and not is_protected and offer.price > highest_price(state, offer)
+        return offer.spot and not self._is_protected(node) and offer.price > state.rules.bid(offer)
+
+    def _is_undersized(self, node: Node) -> bool:
+        if not (self._queue and self._larger) or node.offer.spot != self._larger.spot:
+            return False
+        needs = self._queue[0].needs
+        return needs.fits(self._larger.machine_type) >= 2 * needs.fits(node.offer.machine_type) > 0
+
+    def _is_undercut(self, node: Node) -> bool:
+        state, offer = self._state, node.offer
+        if state.rules.strategy != "cost" or not offer.spot or self._is_protected(node):
+            return False
+        price = state.offers.get(offer.key, offer).price
+        return price > _MUCH_DEARER * self._cheapest_spot.get(offer.machine_type.name, price)
+
+    def _is_protected(self, node: Node) -> bool:
+        rules = self._state.rules
+        return self._state.now - node.ordered_at < rules.real(rules.terms.first_price_holds_for)
 
     def _is_crowded(self, zone: str, by: int) -> bool:
         counts = self._buyer.by_zone
@@ -133,6 +147,27 @@ class Renewal:
         if offer is None or counts[offer.zone] >= counts[node.offer.zone]:
             return None
         return offer, "rebalance", f"{node} is in a zone with more than its share of nodes"
+
+    def _for_size(self, node: Node, load: Needs) -> Change | None:
+        if not (self._larger and self._is_undersized(node) and can_hand_over(self._state, node)):
+            return None
+        if not self._buyer.suits(load, self._larger) or not self._buyer.is_available(self._larger):
+            return None
+        return self._larger, "launch", f"the pool is full, and {node} is too small for the work that waits"
+
+    def _for_cost(self, node: Node, load: Needs) -> Change | None:
+        state, size = self._state, node.offer.machine_type
+        if not self._is_undercut(node) or not can_hand_over(state, node):
+            return None
+        offer = self._best(Needs(size.cpus, size.memory, size.gpus), spot=True)
+        price = state.offers.get(node.offer.key, node.offer).price
+        if (
+            offer is None
+            or price <= _MUCH_DEARER * offer.price
+            or not move_pays(state, node, offer, self._queued_work)
+        ):
+            return None
+        return offer, "rebalance", f"{node} costs ${price:.3g}/h, and another offer much less"
 
     def _best(self, load: Needs, *, spot: bool) -> Offer | None:
         offer = None if (load, spot) in self._nothing_for else self._buyer.best(load, 1, spot=spot)
