@@ -135,6 +135,14 @@ class Began:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """An attempt's peak so far."""
+
+    cpus: float
+    memory: int
+
+
+@dataclass(frozen=True)
 class Logged:
     record: dict[str, object]
 
@@ -170,7 +178,7 @@ class Ended:
     effects: list[bytes] | None = None
 
 
-News = Progress | Logged | Printed | Emitted | Asked | Ended
+News = Progress | Usage | Logged | Printed | Emitted | Asked | Ended
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import JSON, MetaData
+from sqlalchemy import JSON, BigInteger, MetaData
 from sqlmodel import Field, SQLModel
 
 
@@ -68,7 +68,14 @@ class AttemptRow(Row, table=True):
     total: int | None = None
     resumed_from: int = 0
     saves: int = 0
+    queued_s: float = 0  # waiting for this node, since the task was ready or its last attempt ended
+    saving_s: float = 0
     lost_work_s: float = 0
+    cpus: float = 1  # as in its needs
+    memory: int = Field(default=0, sa_type=BigInteger)
+    gpus: int = 0
+    peak_cpus: float | None = None  # unset if the attempt was too short to measure
+    peak_memory: int | None = Field(default=None, sa_type=BigInteger)
 
 
 class EventRow(Row, table=True):

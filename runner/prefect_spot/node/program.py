@@ -65,7 +65,7 @@ class NodeProgram:
                 return "the process that starts tasks has ended"
             self._slots = [slot for slot in self._slots if not slot.serving.done()]
             for slot in self._slots:
-                slot.check_memory()
+                slot.measure()
             unrenewed = (time.monotonic() - self._renewed_at) / self._boot.lease
             if unrenewed > _SAVE_AT:
                 self._wind_down()

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import psutil
 from humanfriendly import format_size
 
 from prefect_spot.channel.messages import Began, Ended, Leave, News, Printed, Ready, Run
+from prefect_spot.node.meter import Meter
 from prefect_spot.node.wire import frame, read_frame
 from prefect_spot.node.zygote import Zygote
 from prefect_spot.progress.attempt import Progress
@@ -54,6 +54,7 @@ class Slot:
 
     def start(self, run: Run) -> None:
         self.run, self._progress = run, Progress()
+        self._meter = Meter(self._pid, run.code.needs.memory)
         self.send(run)
 
     def leave(self, message: Leave) -> None:
@@ -74,23 +75,19 @@ class Slot:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._pid, signal.SIGKILL)
 
-    def check_memory(self) -> None:
-        if self.run and (limit := self.run.code.needs.memory) and (used := self._memory(limit)) > limit:
+    def measure(self) -> None:
+        if self.run is None:
+            return
+        before, limit = self._meter.peak, self.run.code.needs.memory
+        self._meter.measure()
+        if (peak := self._meter.peak) != before:
+            self._tell(self.run.attempt, peak)
+        if limit and peak.memory > limit:
             words = (
-                f"{self.run.name} used {format_size(used)} of memory, over the {format_size(limit)} that it "
-                "asked for, and was killed; raise memory in its @needs"
+                f"{self.run.name} used {format_size(peak.memory)} of memory, over the {format_size(limit)} that "
+                "it asked for, and was killed; raise memory in its @needs"
             )
             self.kill(Ended("died", words))
-
-    def _memory(self, limit: int) -> int:
-        try:
-            child = psutil.Process(self._pid)
-            family = [child, *child.children(recursive=True)]
-            rough = sum(process.memory_info().rss for process in family)
-            # Forked processes share pages. Telling those apart is slow, so it is done only when it matters.
-            return rough if rough <= limit else sum(process.memory_full_info().uss for process in family)
-        except psutil.Error:
-            return 0
 
     async def _serve(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()

@@ -48,6 +48,7 @@ class Attempts:
         self._answer = answer
         self._journal = Journal(job.store, run.task_key)
         self._current: _Current | None = None
+        self._waiting_since = time.time()
         self._checkpoints: tuple[str, ...] | None = run.checkpoints  # None: as the last attempt left them
 
     def until_outcome(self) -> Ended:
@@ -109,6 +110,10 @@ class Attempts:
             task_run_id=run.task_run_id,
             node=granted.node,
             started_at=time.time(),
+            queued_s=time.time() - self._waiting_since,
+            cpus=run.code.needs.cpus,
+            memory=run.code.needs.memory,
+            gpus=run.code.needs.gpus,
         )
         self._current = _Current(job.books.recorder.note(row), Progress(), row.started_at)
         job.fleet.by_attempt[attempt] = self._ticket
@@ -121,6 +126,10 @@ class Attempts:
         match news:
             case Progress():
                 self._note(current, news)
+            case messages.Usage():
+                self._job.books.recorder.note(
+                    current.row, peak_cpus=news.cpus or None, peak_memory=news.memory
+                )
             case Asked():
                 self._job.threads.submit(copy_context().run, self._reply, current, news)
             case Ended(outcome="left" | "stopped"):
@@ -142,6 +151,7 @@ class Attempts:
     def _note(self, current: _Current, progress: Progress) -> None:
         if progress.saves > current.progress.saves:
             self.has_saved, current.saved_at = True, time.time()
+            self._job.books.recorder.note(current.row, saving_s=current.row.saving_s + progress.save_time)
         current.progress = progress
         seconds_left = None
         if progress.total is not None and (gained := (progress.done or 0) - progress.resumed_from) > 0:
@@ -164,6 +174,7 @@ class Attempts:
     def _close(self, outcome: str, silent_for: float = 0) -> None:
         assert self._current is not None
         current, self._current, now = self._current, None, time.time()
+        self._waiting_since = now
         del self._job.fleet.by_attempt[current.row.id]
         lost = max(0, now - silent_for - current.saved_at) if outcome in ("lost", "restarted") else 0
         self._job.books.recorder.note(current.row, outcome=outcome, ended_at=now, lost_work_s=lost)

@@ -1,7 +1,7 @@
 """Jobs, nodes, attempts and events."""
 
 from alembic import op
-from sqlalchemy import JSON, Boolean, Column, Float, Integer, String
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Float, Integer, String
 
 revision = "0001"
 down_revision = None
@@ -41,10 +41,15 @@ def upgrade() -> None:
             Column(name, String, nullable=False)
             for name in ("task", "task_key", "task_run_id", "node", "outcome")
         ),
-        *(Column(name, Float, nullable=False) for name in ("started_at", "lost_work_s")),
-        Column("ended_at", Float),
+        *(
+            Column(name, Float, nullable=False)
+            for name in ("started_at", "queued_s", "saving_s", "lost_work_s", "cpus")
+        ),
+        *(Column(name, Float) for name in ("ended_at", "peak_cpus")),
+        Column("memory", BigInteger, nullable=False),
+        Column("peak_memory", BigInteger),
         *(Column(name, Integer) for name in ("done", "total")),
-        *(Column(name, Integer, nullable=False) for name in ("resumed_from", "saves")),
+        *(Column(name, Integer, nullable=False) for name in ("resumed_from", "saves", "gpus")),
     )
     op.create_table(
         "events",
