@@ -7,6 +7,8 @@ if find_spec("duckdb") is None:
         'the ready flows need DuckDB; install it with: pip install "prefect-spot[flows]"', name="duckdb"
     )
 
+from prefect_spot_flows.file_batch import batch
 from prefect_spot_flows.sql_etl.flow import Summary, etl, run_etl
+from prefect_spot_flows.sweep.flow import training
 
-__all__ = ["Summary", "etl", "run_etl"]
+__all__ = ["Summary", "batch", "etl", "run_etl", "training"]

@@ -43,7 +43,7 @@ class Found:
         return {unquote(name): unquote(value) for name, value in pairs}
 
 
-def find_files(source: Place | Sequence[Place], destination: Folder, warn: Log) -> list[Found]:
+def find_files(source: Place | Sequence[Place], destination: Folder | None, warn: Log) -> list[Found]:
     places = [source] if isinstance(source, str | os.PathLike) else source
     if not places or not all(places):
         raise SpotError("source is empty; name a file, a folder or a glob")
@@ -60,7 +60,8 @@ def find_files(source: Place | Sequence[Place], destination: Folder, warn: Log) 
     return found
 
 
-def _find(place: str, destination: Folder, warn: Log) -> list[Found]:
+def list_files(place: str, destination: Folder | None = None) -> list[File]:
+    """The files of any kind that a file's name, a folder or a glob stands for, in order."""
     try:
         files = sorted(_list(place, destination), key=str)
     except STORAGE_ERRORS as error:
@@ -72,7 +73,12 @@ def _find(place: str, destination: Folder, warn: Log) -> list[Found]:
         raise SpotError(
             f"source {path.absolute() if path else place} does not exist or has no files; check the path"
         )
-    if any(_is_output(file, destination) for file in files):
+    return files
+
+
+def _find(place: str, destination: Folder | None, warn: Log) -> list[Found]:
+    files = list_files(place, destination)
+    if destination and any(_is_output(file, destination) for file in files):
         files = [file for file in files if not _is_output(file, destination)]
         if not files:
             raise SpotError(
@@ -91,7 +97,7 @@ def _find(place: str, destination: Folder, warn: Log) -> list[Found]:
     return [Found(file, FORMATS[_suffix(file)]) for file in data]
 
 
-def _list(place: str, destination: Folder) -> list[File]:
+def _list(place: str, destination: Folder | None) -> list[File]:
     path = local_path(place)
     parts = str(path.absolute() if path else place).split("/")
     # A name such as "sales [final].csv" is a glob only if nothing has that name.
@@ -103,7 +109,7 @@ def _list(place: str, destination: Folder) -> list[File]:
     folder, pattern = folder_at(root), [part for part in pattern if part]
 
     def enter(key: str) -> bool:
-        is_destination = f"{folder.address}/{key}" == destination.address
+        is_destination = destination and f"{folder.address}/{key}" == destination.address
         return not is_destination and not _is_hidden(key) and _matches(key.split("/"), pattern, folder=True)
 
     return [

@@ -30,7 +30,7 @@ class Recipe:
     destination: Folder
 
 
-def _survey_at_home(items: list[Item]) -> list[Survey]:
+def survey_at_home(items: list[Item]) -> list[Survey]:
     """Nothing is checkpointed here, so small items are read together."""
     return [survey_item(item) for item in gather([piece for item in items for piece in item], ITEM_BYTES)]
 
@@ -44,7 +44,7 @@ def plan(
     logger: "Logger | LoggerAdapter[Logger]",
     text_columns: Sequence[str] | None = None,
     item_bytes: int = ITEM_BYTES,
-    survey_on_nodes: Callable[[list[Item]], list[Survey]] = _survey_at_home,
+    survey_on_nodes: Callable[[list[Item]], list[Survey]] = survey_at_home,
 ) -> tuple[Recipe, list[Item]]:
     if not destination:
         raise SpotError("destination is empty; name a folder or a bucket URL")
@@ -57,12 +57,12 @@ def plan(
     if inputs[0].format == Format.PARQUET:
         survey = Survey()
     elif sum(one.file.size for one in inputs) <= SURVEY_AT_HOME_BYTES:
-        inputs, survey = survey_inputs(inputs, item_bytes, _survey_at_home)
+        inputs, survey = survey_inputs(inputs, item_bytes, survey_at_home)
     elif _fits_first_rows(inputs[0], sql, partitions, as_text):
         inputs, survey = survey_inputs(inputs, item_bytes, survey_on_nodes)
     else:
         logger.info("the first rows leave the types in doubt; reading the rest here before a node is started")
-        inputs, survey = survey_inputs(inputs, item_bytes, _survey_at_home)
+        inputs, survey = survey_inputs(inputs, item_bytes, survey_at_home)
 
     columns = settle_columns(inputs, survey, as_text, logger.warning)
     query = check_query(sql, columns, partitions)
