@@ -29,7 +29,8 @@ class Supervisor:
         self._folder = folder
         _mirror(checkpoint.directory(), folder)
         self._stored = self._seen = _listing(folder)
-        self._changed_at = self._warn_at = inf
+        self._changed_at = self._try_at = 0.0
+        self._has_warned = False
         self._unsaved_since: float | None = None
         self._open_files: list[str] = []
 
@@ -48,20 +49,20 @@ class Supervisor:
         return None
 
     def _snapshot(self, program: Program) -> None:
-        if self._seen == self._stored:
+        if self._seen == self._stored or monotonic() < self._try_at:
             return
         with program.paused() as family:
+            if program.process.poll() is not None:  # it may have crashed in the middle of a file
+                return
             self._open_files = files_being_written(family, self._folder)
-            # A program that has just crashed has no file open either.
-            is_copied = not self._open_files and program.process.poll() is None and self._copy()
+            is_copied = not self._open_files and self._copy()
         if is_copied:
             self._save()
-            return
-        self._warn_at = min(self._warn_at, monotonic() + _WARN_AFTER)
-        if self._open_files and monotonic() >= self._warn_at:
-            self._warn_at = monotonic() + 60 * _WARN_AFTER
-            self._warn_of_open_file()
-        program.has_ended(within=10 * POLL if self._warn_at - monotonic() < _WARN_AFTER - 2 else 0)
+        elif self._open_files and self._unsaved_since:
+            waited = monotonic() - self._unsaved_since
+            self._try_at = monotonic() + min(waited / 20, 1)  # each look pauses the program
+            if waited > _WARN_AFTER:
+                self._warn_of_open_file()
 
     def _see_off(self, program: Program) -> None:
         wait_until = monotonic() + self._time_left() / 3
@@ -120,7 +121,7 @@ class Supervisor:
             return False
         _mirror(self._folder, checkpoint.directory())
         self._stored = self._seen = listing
-        self._unsaved_since, self._warn_at = None, inf
+        self._unsaved_since = None
         return True
 
     def _save(self) -> None:
@@ -128,6 +129,9 @@ class Supervisor:
             checkpoint.save()
 
     def _warn_of_open_file(self) -> None:
+        if self._has_warned:
+            return
+        self._has_warned = True
         log.warning(
             "the program has %s open for writing, so its checkpoint folder is not stored; close each file there "
             "once it is written, and keep logs elsewhere",
