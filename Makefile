@@ -7,16 +7,19 @@ export DO_NOT_TRACK := 1
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
 export PYTEST_ADDOPTS
 
-.PHONY: demo test test-slow lint bench constraints
+.PHONY: demo deployments test test-slow lint bench constraints
 
 demo: .venv/.flows
 	$(BIN)/prefect-spot demo
 
+deployments: .venv/.flows
+	$(BIN)/python deployments/up.py
+
 test: .venv/.dev
 	$(ISOLATED) $(BIN)/pytest -n 2 -m "not slow"
 
-test-slow: .venv/.dev
-	$(ISOLATED) $(BIN)/pytest -n 2 -m slow
+test-slow: .venv/.dev .venv/.pytorch
+	$(ISOLATED) $(BIN)/pytest -n 2 --dist loadgroup -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -27,10 +30,11 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(ISOLATED) $(BIN)/python benchmarks/preemption.py
 	$(BIN)/python benchmarks/planning.py
+	$(ISOLATED) $(BIN)/python benchmarks/splitting.py
 
 # Pins the versions that are installed now.
-constraints: .venv/.dev .venv/.bench
-	$(BIN)/pip freeze --exclude-editable > constraints.txt
+constraints: .venv/.dev .venv/.bench .venv/.pytorch
+	$(BIN)/pip freeze --exclude-editable | sed "s/+cpu//" > constraints.txt
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -172,7 +172,7 @@ def assert_clean_end():
     assert report["cost_usd"] == pytest.approx(bill(report["id"]), rel=1e-6)
 
     def is_settled():
-        runs = task_runs(report["id"])
+        runs = task_runs(report["flow_run_id"])
         return runs and not any(run.state.is_running() for run in runs)
 
     wait_until(is_settled)

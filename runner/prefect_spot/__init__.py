@@ -11,28 +11,40 @@ if TYPE_CHECKING:
     from prefect_spot.progress.loop import resumable
     from prefect_spot.requirements import needs
     from prefect_spot.runner.task_runner import SpotTaskRunner
+    from prefect_spot.sdk.job import Job
+    from prefect_spot.sdk.submission import submit
+    from prefect_spot.splitting.command import command
+    from prefect_spot.splitting.sharded_map import sharded_map
 
 __all__ = [
+    "Job",
     "Pool",
     "SpotError",
     "SpotTaskRunner",
     "checkpoint",
+    "command",
     "current_node",
     "needs",
     "on_notice",
     "resumable",
+    "sharded_map",
+    "submit",
     "testing",
 ]
 
 # Names load on first use, so that the node program and the command line start without Prefect.
 _MODULES = {
+    "Job": "sdk.job",
     "Pool": "pool",
     "SpotError": "errors",
     "SpotTaskRunner": "runner.task_runner",
+    "command": "splitting.command",
     "current_node": "progress.call",
     "needs": "requirements",
     "on_notice": "progress.call",
     "resumable": "progress.loop",
+    "sharded_map": "splitting.sharded_map",
+    "submit": "sdk.submission",
 }
 
 if not TYPE_CHECKING:

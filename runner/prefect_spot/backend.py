@@ -133,6 +133,10 @@ class Backend(ABC):
     def preempt(cls, machine: Machine, *, silent: bool) -> None:
         """A drill."""
 
+    @classmethod  # noqa: B027
+    def forget(cls, job: str) -> None:
+        """Drops whatever the back end itself keeps of a job that has no nodes."""
+
     @classmethod
     @abstractmethod
     def all_machines(cls) -> list[Machine]:

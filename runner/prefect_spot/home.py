@@ -18,3 +18,8 @@ def home() -> Path:
             "set PREFECT_SPOT_HOME to a folder that you can write to"
         ) from None
     return folder.resolve()
+
+
+def log_file(job_id: str) -> Path:
+    (home() / "logs").mkdir(mode=0o700, exist_ok=True)
+    return home() / "logs" / f"{job_id}.log"

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
@@ -51,8 +51,10 @@ def needs(
     return mark
 
 
-def needs_of(fn: Callable[..., Any]) -> Needs | None:
-    return getattr(fn, "__spot_needs__", None)
+def needs_of(fn: Callable[..., Any], parameters: Mapping[str, Any] | None = None) -> Needs | None:
+    """A ready task such as `command` works its needs out from each call's parameters."""
+    asked = getattr(fn, "__spot_needs__", None)
+    return asked(parameters or {}) if callable(asked) else asked
 
 
 def _twin(fn: Callable[..., Any]) -> Any:

@@ -30,4 +30,8 @@ def byte_count(size: int | str) -> int:
 
 
 def counted(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,.10g} {noun}{'' if number == 1 else 's'}"
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"

@@ -449,6 +449,43 @@ def values_and_processes(folder):
     ]
 
 
+class Settings:
+    IMPORTED_BY = os.getpid()
+
+    def __init__(self):
+        self.made_by, self.scale = os.getpid(), 1
+
+
+SETTINGS = Settings()
+
+
+@task
+def configured():
+    return Settings.IMPORTED_BY, SETTINGS.made_by, SETTINGS.scale
+
+
+@case([[2, 3, 2], True])
+def module_level_values_are_those_at_home(folder):
+    seen = []
+    for SETTINGS.scale in (2, 3, 2):
+        seen.append(configured.submit().result())
+    return [[scale for *_, scale in seen], seen[0][:2] == (os.getpid(), os.getpid())]
+
+
+@case(list(range(6)))
+def an_argument_that_changes_after_submit(folder):
+    @task
+    def read(settings, _):
+        return settings["rate"]
+
+    settings, futures = {}, []
+    for settings["rate"] in range(6):
+        futures.append(read.submit(settings, allow_failure(1)))
+        if not live_nodes():  # the default runner reads an argument only when its thread gets to it
+            wait(futures[-1:], timeout=0.5)
+    return [future.result() for future in futures]
+
+
 @case(None)
 def tasks_that_nobody_waits_for_still_finish(folder):
     @task

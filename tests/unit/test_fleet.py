@@ -40,7 +40,9 @@ class Rig:
             alive_until=0,
         )
         books = Books(self.recorder, row, 1, self, self, logging.getLogger("test"))
-        owner = SimpleNamespace(lease=300, order=self.order, backlog=lambda: 0, renew_claim=lambda: None)
+        owner = SimpleNamespace(
+            lease=300, order=self.order, backlog=lambda: 0, renew_claim=tuple, hear_requests=tuple
+        )
         planner = Planner(Rules(self.terms, ("z",), ("t",), max_nodes=1))
         self.fleet = Fleet(planner, Provider(self, self), books, owner, self, self)
         self.fleet.channel = SimpleNamespace(broadcast=self.sent.append, silences=dict)

@@ -27,6 +27,14 @@ def test_ignored_files_secrets_and_environments_stay_at_home(tmp_path):
     assert shipped(tmp_path, files, whole=True) == kept
 
 
+def test_the_repositorys_ignore_files_count_and_pool_files_with_env_stay_at_home(tmp_path):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / ".gitignore").write_text("tokens.txt\n")
+    files = {"flow.py": "", "tokens.txt": "", "prefect.toml": "", "settings.yaml": "env: prod"}
+    files["prod.yaml"] = "backend: emulator\nenv:\n  TOKEN: hush"
+    assert shipped(tmp_path / "src", files, whole=True) == ["flow.py", "settings.yaml"]
+
+
 def test_of_the_home_folder_only_modules_and_packages_are_shipped(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     kept = ["flow.py", "package/__init__.py", "package/table.csv"]

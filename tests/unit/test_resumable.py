@@ -6,11 +6,12 @@ import time
 from collections import Counter, defaultdict, deque
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
 import pytest
+from rich.progress import track
 
 from prefect_spot import SpotError, checkpoint, current_node, on_notice, resumable
 from prefect_spot.progress.attempt import Attempt, Leaving, NodeInfo
@@ -130,6 +131,26 @@ def state_that_starts_as_one_of_the_items():
     return state, items
 
 
+class History(list):
+    best = 0
+
+
+class Estimator(Model):
+    def __setstate__(self, state):
+        self.__dict__.update(state)
+
+
+def subclasses_spawned_streams_and_changed_items():
+    history, generator, estimator, rows = History(), np.random.default_rng(1), Estimator(), [{}, {}, {}, {}]
+    weights = estimator.weights
+    for row in track(resumable(rows, state=(history, generator, estimator, rows)), total=4, disable=True):
+        history.append(generator.spawn(1)[0].random())
+        history.best += 1
+        estimator.learn(1)
+        row["seen"] = len(history)
+    return list(history), history.best, list(weights), rows
+
+
 def a_stateful_iterable():
     seen = []
     for item in resumable(Stateful(), state=seen):
@@ -166,6 +187,7 @@ def a_break_and_a_wrapping_generator():
         locals_that_name_parts_of_the_state,
         state_that_starts_as_one_of_the_items,
         a_stateful_iterable,
+        subclasses_spawned_streams_and_changed_items,
         the_last_turns_variables_after_the_loop,
         a_break_and_a_wrapping_generator,
     ],
@@ -185,6 +207,12 @@ SLIPS = {
     "table[0].append(x)": 'changes "table"',
     "box.total += x": 'changes "box"',
     "try: 1 / x\n        except ZeroDivisionError: rows.append(x)": 'changes "rows"',
+    "del table[0]": 'changes "table"',
+    "(rows\n        .append(x))": 'changes "rows"',
+    "rows = [rows[k] + x for k in ()]": '"rows" is carried',
+    "total = sum(total * k for k in ())": '"total" is carried',
+    "part = table[0]; part.append(x)": 'changes "table"',
+    "next(ids)": 'takes from the iterator "ids"',
     "kept = kept + [x]": 'assigns a new object to "kept"',
 }
 
@@ -197,10 +225,11 @@ def test_the_usual_slips_raise_at_once_with_the_cure(node, on_node, line, cure):
     source = f"""
 def body():
     total, rows, table, box, kept = 0, [], {{0: []}}, Slotted(), []
+    ids = iter(range(100))
     for x in resumable(range(100), state=kept):
         next(turns)
         {line}
-    return total
+    return total, table
 """
     exec(source, scope)  # with no source file, as in a notebook
     with pytest.raises(SpotError, match=cure):
@@ -208,10 +237,57 @@ def body():
     assert next(turns) <= 1
 
 
-def test_enumerate_around_the_loop_is_refused():
+def in_pairs(items):
+    pair = []
+    for item in items:
+        pair.append(item)
+        if len(pair) == 2:
+            yield pair
+            pair = []
+
+
+def passed_on(items):
+    for item in items:  # noqa: UP028
+        yield item
+
+
+@pytest.mark.parametrize(
+    ("wrap", "cure"),
+    [
+        (lambda items: passed_on(enumerate(items)), r"resumable\(list\(enumerate"),
+        (lambda items: zip("abc", items, strict=True), r"resumable\(list\(zip"),
+        (in_pairs, 'in in_pairs: "pair" is carried'),
+    ],
+)
+def test_wrappers_with_a_memory_of_their_own_are_refused(wrap, cure):
+    wrapped = wrap(resumable("abc"))
+    with pytest.raises(SpotError, match=cure):
+        for _ in wrapped:
+            pass
+
+
+def test_enumerate_in_the_for_statement_is_refused():
     with pytest.raises(SpotError, match=r"resumable\(list\(enumerate"):
         for _ in enumerate(resumable("abc")):
             pass
+
+
+def test_items_that_are_changed_and_used_after_the_loop_must_be_in_the_state():
+    rows = [{"x": 1}, {"x": 2}]
+    with pytest.raises(SpotError, match="pass state=rows"):
+        for row in resumable(rows):
+            row["y"] = row["x"]
+        assert rows
+
+
+def test_a_loop_behind_islice_saves_nothing_and_is_right(node):
+    def first_five():
+        seen = []
+        for item in islice(resumable(range(9), state=seen), 5):
+            seen.append(item)
+        return seen
+
+    assert node.run(first_five) == [0, 1, 2, 3, 4] and node.attempts == 1
 
 
 @pytest.mark.parametrize(

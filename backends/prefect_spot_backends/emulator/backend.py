@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import site
 import subprocess
 import sys
@@ -160,6 +161,10 @@ class Emulator(Backend):
     def preempt(cls, machine: Machine, *, silent: bool) -> None:
         with suppress(FileNotFoundError):  # it has just gone
             Vm(_job_folder(machine.job) / "vms" / machine.name).write(DRILL, {"silent": silent})
+
+    @classmethod
+    def forget(cls, job: str) -> None:
+        shutil.rmtree(_job_folder(job), ignore_errors=True)
 
     @classmethod
     def all_machines(cls) -> list[Machine]:

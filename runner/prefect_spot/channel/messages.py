@@ -13,6 +13,8 @@ import cloudpickle
 from prefect_spot.market import Needs
 from prefect_spot.progress.attempt import Progress
 
+SAVE_AT = 0.7  # of the lease without a renewal, a node's tasks save and leave
+
 
 def versions() -> str:
     """Pickles of functions open only where these are equal."""

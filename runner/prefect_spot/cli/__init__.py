@@ -1,26 +1,24 @@
 """The `prefect-spot` command. Each command loads what it needs, so that the rest starts quickly."""
 
-import json
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from prefect_spot.cli import job_commands
+from prefect_spot.cli.options import JobName, Json, show
 from prefect_spot.errors import SpotError, UsageError
 
 app = typer.Typer(
     help="Run Prefect tasks on spot VMs. Set PREFECT_SPOT_DEBUG=1 to see the traceback of an error.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
-Job = Annotated[str, typer.Argument(metavar="JOB", help="An id, a unique prefix of one, or `last`.")]
+app.add_typer(job_commands.app)
 
 
 @app.command()
@@ -30,7 +28,7 @@ def demo(as_json: Json = False) -> None:
     from prefect_spot.cli.demo import run_demo
 
     outcome = run_demo(on_stderr=as_json)
-    _show(outcome, as_json, text.demo)
+    show(outcome, as_json, text.demo)
     raise typer.Exit(0 if outcome["ok"] else 1)
 
 
@@ -42,27 +40,36 @@ def jobs(
     from prefect_spot.cli import text
     from prefect_spot.ledger import database, views
 
-    _show(views.jobs(database.Ledger(), limit), as_json, text.jobs)
+    show(views.jobs(database.Ledger(), limit), as_json, text.jobs)
 
 
 @app.command()
-def status(job: Job = "last", as_json: Json = False) -> None:
+def status(job: JobName = "last", as_json: Json = False) -> None:
     """Show a job's state, nodes, running tasks and cost so far."""
+    from prefect_spot import Job
     from prefect_spot.cli import text
-    from prefect_spot.ledger import database, views
 
-    ledger = database.Ledger()
-    _show(views.status(ledger, ledger.job(job)), as_json, text.status)
+    show(Job.get(job).details(), as_json, text.status)
 
 
 @app.command()
-def report(job: Job = "last", as_json: Json = False) -> None:
+def report(
+    job: JobName = "last",
+    html: Annotated[Path | None, typer.Option(help="Also write it as one self-contained page.")] = None,
+    as_json: Json = False,
+) -> None:
     """Show a job's bill, savings and timeline."""
     from prefect_spot.cli import text
     from prefect_spot.ledger import database, views
 
     ledger = database.Ledger()
-    _show(views.report(ledger, ledger.job(job)), as_json, text.report)
+    row = ledger.job(job)
+    if html:
+        from prefect_spot.page import write_page
+
+        write_page(ledger, row, html)
+        print(f"wrote {html}", file=sys.stderr)
+    show(views.report(ledger, row), as_json, text.report)
 
 
 @app.command()
@@ -70,7 +77,7 @@ def nodes(as_json: Json = False) -> None:
     """List live nodes, as the back ends report them."""
     from prefect_spot.cli import machines, text
 
-    _show(machines.live(), as_json, text.machines)
+    show(machines.live(), as_json, text.machines)
 
 
 @app.command()
@@ -84,7 +91,7 @@ def preempt(
     """Take a node back, as a drill."""
     from prefect_spot.cli import machines, text
 
-    _show(machines.preempt(node, silent=silent), as_json, text.drill)
+    show(machines.preempt(node, silent=silent), as_json, text.drill)
 
 
 @app.command()
@@ -109,16 +116,7 @@ def advise(
     from prefect_spot.cli import text
 
     filters = advice.Filters(region, family, mincpu, maxcpu, minmem, maxmem, resolution, limit, cutoff)
-    _show(advice.advise(pool, filters, write), as_json, text.advice)
-
-
-def _show(view: Any, as_json: bool, render: Callable[[Any], Any]) -> None:
-    if as_json:
-        print(json.dumps(view, indent=2))
-    else:
-        from prefect_spot.cli.text import console
-
-        console().print(render(view))
+    show(advice.advise(pool, filters, write), as_json, text.advice)
 
 
 def main() -> None:

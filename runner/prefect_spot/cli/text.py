@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
-from humanfriendly import format_timespan
+from humanfriendly import format_size, format_timespan
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from prefect_spot.units import counted
+from prefect_spot.units import counted, dollars
 
 View = dict[str, Any]
 
@@ -56,11 +56,9 @@ def drill(view: View) -> RenderableType:
 
 
 def status(view: View) -> RenderableType:
-    tasks = f"{view['tasks_finished']} of {counted(view['tasks_submitted'], 'task')} finished"
-    budget = "" if view["budget_usd"] is None else f", budget {_dollars(view['budget_usd'])}"
     parts: list[RenderableType] = [
         _headline(view),
-        f"{tasks}, {counted(view['preemptions'], 'preemption')}, cost {_cost(view)}{budget}",
+        _tally(view),
         *(Text(words, "yellow") for words in (view["waiting"], view["error"]) if words),
     ]
     if view["nodes"]:
@@ -68,6 +66,33 @@ def status(view: View) -> RenderableType:
     if view["running"]:
         parts += ["", _table(("task", "node", "progress", ""), map(_attempt, view["running"]))]
     return Group(*parts)
+
+
+def progress_line(view: View) -> str:
+    running = [each for each in view["running"] if each["total"]][:3]
+    loops = "".join(f"; {each['task']} {each['done']} of {each['total']}" for each in running)
+    return f"{counted(len(view['nodes']), 'node')}, {_tally(view)}{loops}"
+
+
+def outcome(view: View) -> RenderableType:
+    short = view["id"][:8]
+    if view["state"] == "running":
+        return f"job {view['id']} is running; follow it with: prefect-spot logs {short} -f"
+    if view["state"] != "completed":
+        return Group(status(view), f"to go on with it: prefect-spot resume {short}")
+    return Group(status(view), *([] if view["result"] is None else [f"result: {view['result']}"]))
+
+
+def leftovers(rows: list[View]) -> RenderableType:
+    def stored(size: int | None) -> str:
+        return "kept" if size is None else str(format_size(size))
+
+    cells = [(row["id"][:8], ", ".join(row["nodes"]) or "none", stored(row["stored_bytes"])) for row in rows]
+    return _table(("job", "nodes to remove", "store to prune"), cells) if rows else "nothing to clean up"
+
+
+def cleaned(view: View) -> RenderableType:
+    return f"cleaned up after {counted(sum(job['removed'] for job in view['jobs']), 'job')}"
 
 
 def report(view: View) -> RenderableType:
@@ -108,7 +133,7 @@ def advice(view: View) -> RenderableType:
     ]
     parts.append(Text("; ".join(notes + ["the market is emulated"] * view["emulated"]), "dim"))
     if pool := view["pool"]:
-        prices = " to ".join(map(_dollars, pool["price_range_usd_h"] or ()))
+        prices = " to ".join(map(dollars, pool["price_range_usd_h"] or ()))
         parts += ["", Text(f'pool "{pool["name"]}": {pool["elasticity"]} elasticity', "bold")]
         parts += [f"spot nodes cost {prices} an hour"] * bool(prices) + [
             f"- {each}" for each in pool["advice"]
@@ -145,10 +170,16 @@ def _bill(view: View) -> RenderableType:
     verdict = f"spot saved {share:.0%}" if cost <= baseline else f"spot cost {share:.0%} more"
     speed = f" at {view['speed']:g} times real speed" if view["speed"] != 1 else ""
     return Group(
-        Text(f"cost {_dollars(cost)}, against {_dollars(baseline)} on demand: {verdict}", "bold"),
+        Text(f"cost {dollars(cost)}, against {dollars(baseline)} on demand: {verdict}", "bold"),
         f"{counted(view['preemptions'], 'preemption')}, {view['lost_work_s']:.1f} s of work repeated",
         Text(f"the money is emulated{speed}" if view["emulated"] else "only nodes are counted", "dim"),
     )
+
+
+def _tally(view: View) -> str:
+    tasks = f"{view['tasks_finished']} of {counted(view['tasks_submitted'], 'task')} finished"
+    budget = "" if view["budget_usd"] is None else f", budget {dollars(view['budget_usd'])}"
+    return f"{tasks}, {counted(view['preemptions'], 'preemption')}, cost {_cost(view)}{budget}"
 
 
 def _headline(job: View) -> Text:
@@ -158,7 +189,7 @@ def _headline(job: View) -> Text:
 
 def _nodes(nodes: list[View]) -> Table:
     rows = [
-        (*_identity(node), _styled(node["state"]), f"${node['price']:.3g}/h", _dollars(node["cost_usd"]))
+        (*_identity(node), _styled(node["state"]), f"${node['price']:.3g}/h", dollars(node["cost_usd"]))
         for node in nodes
     ]
     return _table(("node", "bought", "zone", "type", "state", "price", "cost"), rows)
@@ -186,11 +217,7 @@ def _styled(state: str) -> Text:
 
 
 def _cost(job: View) -> str:
-    return _dollars(job["cost_usd"]) + (" (emulated)" if job["emulated"] else "")
-
-
-def _dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"
+    return dollars(job["cost_usd"]) + (" (emulated)" if job["emulated"] else "")
 
 
 def _took(job: View) -> str:

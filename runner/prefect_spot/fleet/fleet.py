@@ -21,6 +21,10 @@ from prefect_spot.planning.estimates import spot_life
 from prefect_spot.planning.planner import Planner
 
 _TICK = 0.1
+_STALLED = (
+    "the flow's process stood still for {:.0f} s, too long for a lease of {:g} s, so its nodes save and end; "
+    "give the pool a longer lease"
+)
 
 
 class Channel(Protocol):
@@ -38,6 +42,7 @@ class Owner(Protocol):
     def welcome(self, preload: list[Code]) -> messages.Welcome: ...
     def backlog(self) -> int: ...
     def renew_claim(self) -> None: ...
+    def hear_requests(self) -> None: ...
 
 
 class Fleet:
@@ -68,6 +73,7 @@ class Fleet:
         self._due: dict[str, float] = {}
         self._chores: dict[str, Future[None]] = {}
         self._is_closing = False
+        self._stepped_at = clock.now()
         self._aborting = threading.Lock()
         self.post(events.OffersSeen(provider.offers()))
 
@@ -136,6 +142,9 @@ class Fleet:
 
     def step(self, wait: float = 0) -> None:
         news = self._take_events(wait)
+        stall, self._stepped_at = self._clock.now() - self._stepped_at, self._clock.now()
+        if stall > messages.SAVE_AT * self._owner.lease and self.planner.state.nodes:
+            self._books.announce("trouble", _STALLED.format(stall, self._owner.lease))
         self._is_closing |= events.JobStopping(at_once=True) in news
         if self._is_due("survey", 2 * _TICK):
             news += [events.SilenceMeasured(self.channel.silences()), events.Backlog(self._owner.backlog())]
@@ -146,6 +155,7 @@ class Fleet:
             self._books.recorder.note(self._books.job, waiting=waiting)
         if self._is_due("lease", min(self._owner.lease / 8, 5)):
             self.channel.broadcast(messages.Renew())
+        self._chore("requests", 1, self._owner.hear_requests)
         self._chore("claim", min(self._owner.lease / 4, 30), self._owner.renew_claim)
         self._chore("poll", self._poll_every, lambda: self._calls.poll(self.planner.state.nodes.__contains__))
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, NullPool, delete, func, inspect, text
+from sqlalchemy import Connection, NullPool, delete, func, inspect, text, update
 from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.exc import DatabaseError
 from sqlmodel import Session, col, create_engine, select
@@ -33,12 +33,19 @@ class Ledger:
             self._migrate(session.connection())
             session.commit()
 
-    def write(self, rows: Sequence[tuple[type[Row], dict[str, Any]]]) -> None:
+    def write(self, rows: Sequence[tuple[type[Row], dict[str, Any]]], *, replace: bool = True) -> None:
         """Inserts or replaces whole rows, in one transaction."""
         with self._session() as session:
             for kind in dict.fromkeys(kind for kind, _ in rows):
                 values = [fields for each, fields in rows if each is kind]
-                session.connection().execute(insert(kind).prefix_with("OR REPLACE"), values)
+                session.connection().execute(
+                    insert(kind).prefix_with("OR REPLACE" if replace else "OR IGNORE"), values
+                )
+            session.commit()
+
+    def update_job(self, job: str, **changes: Any) -> None:
+        with self._session() as session:
+            session.connection().execute(update(JobRow).where(col(JobRow.id) == job).values(changes))
             session.commit()
 
     def forget_node(self, job: str, name: str) -> None:

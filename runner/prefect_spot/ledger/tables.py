@@ -19,6 +19,9 @@ class JobRow(Row, table=True):
     pool: dict[str, Any] = Field(sa_type=JSON)
     terms: dict[str, Any] = Field(sa_type=JSON)
     process: dict[str, Any] = Field(sa_type=JSON)
+    store: str = ""
+    origin: str = "flow"  # a flow that was called, a job that was "submitted", or a "deployment" run
+    flow_run_id: str | None = None
     state: str = "running"
     started_at: float = Field(index=True)
     alive_until: float

@@ -21,9 +21,16 @@ View = dict[str, Any]
 
 def job_state(job: JobRow) -> str:
     """A job whose process has died cannot say so itself."""
-    if job.state == "running" and (time.time() > job.alive_until or Process(**job.process).is_known_dead()):
-        return "interrupted"
-    return job.state
+    process = Process(**job.process)
+    if job.state != "running" or process.is_known_alive():
+        return job.state
+    return "interrupted" if process.is_here or time.time() > job.alive_until else "running"
+
+
+def end_of(job: JobRow) -> float:
+    """Now for a running job; for one whose process has died, when its lease ran out."""
+    now = time.time()
+    return job.ended_at or (now if job_state(job) == "running" else min(now, job.alive_until))
 
 
 def jobs(ledger: Ledger, limit: int) -> list[View]:
@@ -41,7 +48,7 @@ def status(ledger: Ledger, job: JobRow) -> View:
         "waiting": job.waiting if is_running else None,
         "error": job.error,
         "preemptions": _preemptions(nodes),
-        "nodes": [_node(node) for node in nodes if node.ended_at is None],
+        "nodes": [_node(node, end_of(job)) for node in nodes if node.ended_at is None],
         "running": [attempt.model_dump(include={"task", "node", "done", "total"}) for attempt in running],
     }
 
@@ -50,7 +57,7 @@ def report(ledger: Ledger, job: JobRow) -> View:
     nodes = _nodes(ledger, job)
     cut_short = ledger.rows(AttemptRow, job.id, col(AttemptRow.outcome).in_(["moved", "restarted", "lost"]))
     cost = sum(node.cost_usd for node in nodes)
-    baseline = on_demand_cost(nodes, cut_short, Terms(**job.terms), job.ended_at or time.time())
+    baseline = on_demand_cost(nodes, cut_short, Terms(**job.terms), end_of(job))
     return {
         **_summary(job, cost),
         "on_demand_cost_usd": baseline,
@@ -58,7 +65,7 @@ def report(ledger: Ledger, job: JobRow) -> View:
         "preemptions": _preemptions(nodes),
         "lost_work_s": sum(attempt.lost_work_s for attempt in cut_short),
         "interruptions": Counter(attempt.outcome for attempt in cut_short),
-        "nodes": [_node(node) for node in nodes],
+        "nodes": [_node(node, end_of(job)) for node in nodes],
         "timeline": timeline(ledger, job),
     }
 
@@ -98,23 +105,30 @@ def _nodes(ledger: Ledger, job: JobRow) -> list[NodeRow]:
 
 def _summary(job: JobRow, cost: float) -> View:
     state = job_state(job)
-    ended_at = job.ended_at or (time.time() if state == "running" else min(time.time(), job.alive_until))
     return {
         **job.model_dump(
-            include={"id", "flow", "run_name", "tasks_submitted", "tasks_finished", "budget_usd"}
+            include={
+                "id",
+                "flow",
+                "run_name",
+                "tasks_submitted",
+                "tasks_finished",
+                "budget_usd",
+                "flow_run_id",
+            }
         ),
         "state": state,
         "pool": job.pool["name"],
         "backend": job.pool["backend"],
         "started_at": _moment(job.started_at),
-        "duration_s": ended_at - job.started_at,
+        "duration_s": end_of(job) - job.started_at,
         "cost_usd": cost,
         "emulated": job.terms["emulated"],
         "speed": job.terms["speed"],
     }
 
 
-def _node(node: NodeRow) -> View:
+def _node(node: NodeRow, job_end: float) -> View:
     if node.ended_at:
         state = "preempted" if node.preempted else "removed"
     else:
@@ -126,7 +140,7 @@ def _node(node: NodeRow) -> View:
         },
         "state": state,
         "expiry": _expiry(node),
-        "duration_s": (node.ended_at or time.time()) - (node.started_at or node.ordered_at),
+        "duration_s": (node.ended_at or job_end) - (node.started_at or node.ordered_at),
     }
 
 

@@ -17,9 +17,10 @@ from prefect_spot.node.prefect_context import TaskScene
 from prefect_spot.progress.attempt import Attempt
 from prefect_spot.progress.call import running
 from prefect_spot.shipping import project
+from prefect_spot.shipping.constants import Constant, Constants
 from prefect_spot.shipping.function import unpack_function
 from prefect_spot.shipping.pickling import Buffer, Definitions, dumps, unpack
-from prefect_spot.shipping.tracebacks import make_picklable
+from prefect_spot.shipping.tracebacks import portable
 from prefect_spot.store.journal import Journal
 from prefect_spot.store.objects import Store
 
@@ -31,7 +32,8 @@ class Workshop:
         self._store = store
         self._code_folder = code_folder
         self._line = line
-        self._functions: dict[str, tuple[Callable[..., Any], Definitions]] = {}
+        self._functions: dict[str, tuple[Callable[..., Any], Definitions, list[Constant]]] = {}
+        self._constants = Constants(code_folder)
         self._home_folders: dict[str, str] = {}  # by their copies here
 
     def load(self, code: Code) -> tuple[Callable[..., Any], Definitions]:
@@ -46,8 +48,10 @@ class Workshop:
         if code.function.key not in self._functions:
             if len(self._functions) >= _CACHED_FUNCTIONS:
                 del self._functions[next(iter(self._functions))]
-            self._functions[code.function.key] = unpack_function(self._open(code.function), self._code_folder)
-        return self._functions[code.function.key]
+            self._functions[code.function.key] = unpack_function(self._open(code.function))
+        fn, definitions, constants = self._functions[code.function.key]
+        self._constants.apply(constants)
+        return fn, definitions
 
     def run(self, run: Run, attempt: Attempt) -> Ended:
         scene = TaskScene(run.context, self._line)
@@ -95,9 +99,11 @@ class Workshop:
             except Exception:
                 return None
 
-        make_picklable(error, self._home_folders)
         return Ended(
-            "raised", "".join(traceback.format_exception(error)), pickled(error), pickled(scene.effects())
+            "raised",
+            "".join(traceback.format_exception(error)),
+            pickled(portable(error, self._home_folders)),
+            pickled(scene.effects()),
         )
 
 

@@ -16,8 +16,7 @@ from prefect_spot.node.slot import Slot
 from prefect_spot.node.zygote import Zygote
 
 _TICK = 0.1
-_SAVE_AT = 0.7  # of the lease without a renewal; the rest is for saving
-_END_AT = 0.95
+_END_AT = 0.95  # of the lease
 
 
 class NodeProgram:
@@ -67,7 +66,7 @@ class NodeProgram:
             for slot in self._slots:
                 slot.measure()
             unrenewed = (time.monotonic() - self._renewed_at) / self._boot.lease
-            if unrenewed > _SAVE_AT:
+            if unrenewed > messages.SAVE_AT:
                 self._wind_down()
             if unrenewed > _END_AT or (self._is_ending and not self._busy()):
                 return "the lease has ended"

@@ -42,7 +42,7 @@ def stop(state: State, cause: str) -> None:
         spent = state.spent + sum(node.billed for node in state.nodes.values())
         reason = (
             f"the job has reached its budget of ${state.rules.budget:g}: ${spent:.4g} is spent, and {cause}; "
-            "its progress is saved, so raise the budget or shorten the pool's lease, and run this flow run again"
+            "its progress is saved, so resume it with a larger budget, or a shorter lease"
         )
         state.actions.append(Abort("budget", reason))
 

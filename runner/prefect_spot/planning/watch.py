@@ -40,7 +40,7 @@ def _wait(state: State, buyer: Buyer, needs: Needs, *, is_starved: bool) -> None
     if state.now - state.starved_since >= state.rules.max_wait:
         state.stopping = True
         cure = "add zones or machine types" + ("" if False in ways else ", or turn fallback on")
-        reason = f"no node could be had within max_wait: {cause}; {cure}, and run this flow run again"
+        reason = f"no node could be had within max_wait: {cause}; {cure}, and resume the job"
         state.actions.append(Abort("gave-up", reason))
     return None
 

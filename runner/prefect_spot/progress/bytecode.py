@@ -13,6 +13,7 @@ from types import CodeType
 _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _GOTOS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _COMPREHENSION_STEPS = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
+_CHANGES = {"STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "DELETE_SUBSCR", "DELETE_ATTR"}
 _MUTATORS = {
     *("add", "append", "appendleft", "discard", "extend", "extendleft", "insert"),
     *("pop", "popitem", "popleft", "remove", "setdefault", "subtract", "update"),
@@ -21,10 +22,13 @@ _MUTATORS = {
 
 @dataclass(frozen=True)
 class Loop:
-    wrapper: str | None  # the name that the iterable's expression starts with
+    iterable_names: tuple[str, ...]  # in the expression after `in`, from the left
+    used: frozenset[str]
+    assigned: frozenset[str]
     carried: frozenset[str]  # assigned by one turn, and read by a later one or after the loop
     assigned_into: frozenset[str]  # as in `name[key] = ...` or `name.field += ...`
     mutated: frozenset[str]  # as in `name.append(...)`
+    read_after: frozenset[str]
 
 
 @lru_cache(maxsize=256)
@@ -51,17 +55,20 @@ def loop_at(code: CodeType, offset: int) -> Loop | None:
             name in _loads(steps[i]) and name not in _stores(steps[i]) for i in _reach([head + 1], ways_on)
         )
 
-    assigned = {name for index in body for name in _stores(steps[index])}
-    into = [i for i in body if steps[i].opname in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR")]
-    calls = [
-        i for i in body if steps[i].opname in ("LOAD_METHOD", "LOAD_ATTR") and steps[i].argval in _MUTATORS
-    ]
+    def loaded(indexes: Iterable[int]) -> frozenset[str]:
+        return frozenset(name for index in indexes for name in _loads(steps[index]))
 
-    def outer_bases(indexes: list[int]) -> frozenset[str]:
-        return frozenset(name for index in indexes if (name := flow.base(index)) and name not in assigned)
-
-    carried = frozenset(filter(is_read_first, assigned))
-    return Loop(flow.base(start - 1), carried, outer_bases(into), outer_bases(calls))
+    assigned = frozenset(name for index in body for name in _stores(steps[index]))
+    is_method = [step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in _MUTATORS for step in steps]
+    return Loop(
+        iterable_names=flow.names_in(start - 1),
+        used=loaded(body),
+        assigned=assigned,
+        carried=frozenset(filter(is_read_first, assigned)),
+        assigned_into=frozenset(filter(None, (flow.base(i) for i in body if steps[i].opname in _CHANGES))),
+        mutated=frozenset(filter(None, (flow.base(i - 1) for i in body if is_method[i]))),
+        read_after=loaded(onward - body),
+    )
 
 
 class _Flow:
@@ -93,16 +100,36 @@ class _Flow:
 
     def base(self, index: int) -> str | None:
         """The name that an instruction's expression starts with: `a` in `a.b[c]`."""
-        place = self.steps[index].positions
-        if place is None:
-            return None
-        line = [s for s in self.steps[:index] if s.positions and s.positions.lineno == place.lineno]
-        for step in reversed(line):
-            names = _loads(step) or ([step.argval] if step.opname == "LOAD_GLOBAL" else [])
-            if names and step.positions and step.positions.col_offset == place.col_offset:
-                return names[0]
+        if names := _names_read(self.steps[index]):
+            return names[-1]
+        if (first := self._start_of(index)) is not None:
+            return _names_read(self.steps[first])[0]
         # Python 3.13 joins two loads into one instruction, which keeps only the first one's place.
-        return next((step.argval[1] for step in reversed(line) if len(_loads(step)) == 2), None)
+        line = (
+            step for step in reversed(self.steps[:index]) if _place(step)[0] == _place(self.steps[index])[0]
+        )
+        return next((step.argval[1] for step in line if len(_loads(step)) == 2), None)
+
+    def names_in(self, index: int) -> tuple[str, ...]:
+        """All the names in the expression that this instruction completes."""
+        first = self._start_of(index)
+        steps = self.steps[index if first is None else first : index + 1]
+        return tuple(name for step in steps for name in _names_read(step))
+
+    def _start_of(self, index: int) -> int | None:
+        place = _place(self.steps[index])
+        earlier = reversed(range(index))
+        return next(
+            (i for i in earlier if _place(self.steps[i]) == place and _names_read(self.steps[i])), None
+        )
+
+
+def _place(step: dis.Instruction) -> tuple[int | None, int | None]:
+    return (step.positions.lineno, step.positions.col_offset) if step.positions else (None, None)
+
+
+def _names_read(step: dis.Instruction) -> list[str]:
+    return [step.argval] if step.opname == "LOAD_GLOBAL" else _loads(step)
 
 
 def _reach(first: Iterable[int], ways_on: Callable[[int], set[int]], stop: Iterable[int] = ()) -> set[int]:
@@ -118,7 +145,10 @@ def _reach(first: Iterable[int], ways_on: Callable[[int], set[int]], stop: Itera
 def _loads(step: dis.Instruction) -> list[str]:
     if step.opname == "STORE_FAST_LOAD_FAST":
         return [step.argval[1]]
-    is_load = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME")) and "CLEAR" not in step.opname
+    is_load = (
+        step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_NAME"))
+        and "CLEAR" not in step.opname
+    )
     return _names(step) if is_load else []
 
 

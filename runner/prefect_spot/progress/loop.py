@@ -2,15 +2,15 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
 from time import monotonic
 from typing import Any, TypeVar
 
 from prefect_spot.errors import UsageError
 from prefect_spot.progress.attempt import Attempt, log
-from prefect_spot.progress.call import current_call
-from prefect_spot.progress.slips import Guard, guard_loop
+from prefect_spot.progress.call import current_call, running_attempt
+from prefect_spot.progress.slips import guard_loops
 from prefect_spot.progress.state import State, has_state_dict
 from prefect_spot.shipping.digest import Digester, Unstable
 from prefect_spot.shipping.pickling import Buffer
@@ -18,6 +18,10 @@ from prefect_spot.units import Duration, seconds
 
 T = TypeVar("T")
 _LOOK_EVERY = 0.05
+_SAVES_NOTHING = (
+    "resumable %s, so it saves nothing and a preemption starts it over; "
+    "loop over it with `for` in the submitted task, and collect the results in state"
+)
 
 
 def resumable(items: Iterable[T], state: object = None, every: Duration | None = None) -> Iterator[T]:
@@ -36,43 +40,43 @@ def resumable(items: Iterable[T], state: object = None, every: Duration | None =
             f"pass {cure}, or an iterable with state_dict and load_state_dict"
         )
     interval = None if every is None else seconds(every)
-    kept = State((state, items) if has_state_dict(items) else state)
     call = current_call()
+    kept = State((state, items) if has_state_dict(items) else state, is_stored=call.attempt is not None)
     call.claim("resumable")
     return _loop(items, kept, interval, call.attempt)
 
 
 def _loop(items: Any, state: State, every: float | None, attempt: Attempt | None) -> Iterator[Any]:
-    guard = guard_loop(sys._getframe(1), state)
-    if guard is None:
-        if attempt:
-            log.warning(
-                "resumable is not the iterable of a for statement, so it saves nothing and a preemption starts "
-                "it over; loop with `for`, and collect the results in state"
-            )
-        yield from items
-        return
-    if attempt is None:
-        rest = iter(items)
-        yield from islice(rest, 1)
-        guard.check()
-        yield from rest
-    else:
+    guards = guard_loops(sys._getframe(1), state)
+
+    def check() -> None:
+        for guard in guards or ():
+            guard.check()
+
+    if guards and attempt:
         if attempt.pacer.every is None:
             attempt.pacer.every = every
-        yield from _Saver(items, state, guard, attempt).items()
-    guard.check()
+        yield from _Saver(items, state, check, attempt).items()
+    else:
+        if running_attempt():
+            cause = "is in a nested task" if attempt is None else "does not feed a for statement item by item"
+            log.warning(_SAVES_NOTHING, cause)
+        rest = iter(items)
+        yield from islice(rest, 1)
+        check()
+        yield from rest
+    check()
 
 
 class _Saver:
-    def __init__(self, items: Any, state: State, guard: Guard, attempt: Attempt) -> None:
+    def __init__(self, items: Any, state: State, check: Callable[[], None], attempt: Attempt) -> None:
         self._items = items
         self._state = state
-        self._guard = guard
+        self._check = check
         self._attempt = attempt
         self._total = len(items) if isinstance(items, Sized) else None
         self._header = {"items": _fingerprint(items), "state": state.shape()}
-        self._saved = self._restore()
+        self._first = self._saved = self._restore()
 
     def items(self) -> Iterator[Any]:
         attempt, done = self._attempt, self._saved
@@ -97,7 +101,8 @@ class _Saver:
         attempt.look_at = now + min(_LOOK_EVERY, pacer.interval())
         if done == self._total:
             return now
-        self._guard.check()
+        if done > self._first:
+            self._check()
         pacer.note_item(item_time)
         if done > self._saved and (is_last or pacer.is_due(now)):
             attempt.save(lambda: self._snapshot(done), done)

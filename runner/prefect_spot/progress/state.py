@@ -21,7 +21,8 @@ _IMMUTABLE = (type(None), int, float, complex, str, bytes, frozenset, range, typ
 
 
 class State:
-    def __init__(self, state: object) -> None:
+    def __init__(self, state: object, *, is_stored: bool) -> None:
+        self.is_stored = is_stored
         for part in _parts(state):
             if not _is_restorable(part):
                 raise UsageError(
@@ -118,7 +119,13 @@ def _children(value: Any) -> Iterator[tuple[object, object]]:
         return enumerate(value)
     if kind == "attributes":
         return iter(_attributes(value).items())
+    if kind == "setstate" and isinstance(state := value.__reduce_ex__(4)[2], dict):
+        return ((name, part) for name, part in state.items() if _own(value).get(name) is part)
     return iter(())
+
+
+def _own(value: object) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})
 
 
 def _attributes(value: object) -> dict[str, Any]:
@@ -132,15 +139,15 @@ def _contents(anchor: Any) -> object:
         case "state_dict":
             return anchor.state_dict()
         case "update":
-            return dict(anchor) if isinstance(anchor, dict) else set(anchor)
+            return dict(anchor) if isinstance(anchor, dict) else set(anchor), dict(_own(anchor))
         case "extend":
-            return list(anchor) if isinstance(anchor, list | deque) else anchor[:]
+            return list(anchor) if isinstance(anchor, list | deque) else anchor[:], dict(_own(anchor))
         case "array":
             return anchor.view()
         case "tensor":
             return anchor.detach()
         case "generator":
-            return anchor.bit_generator.state
+            return anchor.bit_generator.__reduce__()[2]  # with its seed sequence, for `spawn`
         case "setstate":
             return anchor.__reduce_ex__(4)[2]
     return _attributes(anchor)
@@ -152,19 +159,21 @@ def _fill(anchor: Any, contents: Any) -> None:
             anchor.load_state_dict(contents)
         case "update":
             anchor.clear()
-            anchor.update(contents)
+            anchor.update(contents[0])
+            _own(anchor).update(contents[1])
         case "extend":
             if isinstance(anchor, deque):
                 anchor.clear()
             else:
                 del anchor[:]
-            anchor.extend(contents)
+            anchor.extend(contents[0])
+            _own(anchor).update(contents[1])
         case "array":
             anchor[...] = contents
         case "tensor":
             anchor.detach().copy_(contents)
         case "generator":
-            anchor.bit_generator.state = contents
+            anchor.bit_generator.__setstate__(contents)
         case "setstate":
             anchor.__setstate__(contents)
         case _:

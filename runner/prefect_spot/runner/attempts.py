@@ -143,6 +143,8 @@ class Attempts:
                 return news
             case _:
                 scenes.relay(news)
+                if isinstance(news, messages.Printed) and self._job.log_file:
+                    self._job.log_file.write(news.text)
         return None
 
     def _reply(self, current: _Current, asked: Asked) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, field
 from typing import Any
 
 from prefect import Task
@@ -24,21 +23,23 @@ from prefect_spot.runner.admission import GiveUpSeat
 from prefect_spot.runner.job import RunningJob
 from prefect_spot.runner.keys import Scope, SpotFuture, flow_contexts, input_digester, upstream_futures
 from prefect_spot.runner.pools import FoundPool, PoolName, find_pool
-from prefect_spot.runner.registry import Hold
+from prefect_spot.runner.registry import Hold, outcome_of
 from prefect_spot.runner.remote import RemoteCall, unrepeatable
-from prefect_spot.shipping.digest import Digester, Unstable
+from prefect_spot.runner.snapshot import Snapshots
+from prefect_spot.shipping.digest import Unstable
 from prefect_spot.shipping.function import Function, pack_function
 
 _active: ContextVar["Dispatcher | None"] = ContextVar("spot_dispatcher", default=None)
 _kept_for_retry: ContextVar[Hold | None] = ContextVar("spot_hold", default=None)
 
 
-@dataclass
 class _Batch:
     """What the calls of one `map` share, so that it is packed and digested once."""
 
-    digester: Digester = field(default_factory=input_digester)
-    function: Function | SpotError | None = None
+    def __init__(self) -> None:
+        self.digester = input_digester()
+        self.snapshots = Snapshots(self.digester)
+        self.function: Function | SpotError | None = None
 
 
 class Dispatcher:
@@ -62,7 +63,11 @@ class Dispatcher:
     ) -> SpotFuture:
         future: Future[Any] = Future()
         task_run_id, context = uuid.uuid4(), copy_context()
-        call = None if task.isgenerator else self.remote_call(task, parameters, wait_for)
+        batch = getattr(self._batches, "current", None) or _Batch()
+        call = None if task.isgenerator else self._remote_call(task, parameters, wait_for, batch)
+        if call:
+            dependencies = dict(dependencies or {})
+            parameters, call.live_parameters = batch.snapshots.take(parameters, call.upstream, dependencies)
 
         def run_engine() -> Any:
             engine_task = call.as_task() if call else task
@@ -94,22 +99,29 @@ class Dispatcher:
         finally:
             self._batches.current = None
 
-    def remote_call(self, task: Task[..., Any], parameters: dict[str, Any], wait_for: Any) -> RemoteCall:
+    def _remote_call(
+        self, task: Task[..., Any], parameters: dict[str, Any], wait_for: Any, batch: _Batch
+    ) -> RemoteCall:
         context = FlowRunContext.get()
         assert context and context.flow_run
-        job, needs = self._job(context), needs_of(task.fn) or Needs()
+        job, needs = self._job(context), needs_of(task.fn, parameters) or Needs()
         job.capacity(task.name, needs)
         if (run := (context.flow_run.id, context.flow_run.run_count)) not in self._scopes:
+            if job.log_file:
+                job.log_file.flow_run_ids.add(str(context.flow_run.id))
             self._scopes.setdefault(run, (Scope(context), scenes.flow_scene(context)))
         scope, flow_scene = self._scopes[run]
-        batch = getattr(self._batches, "current", None) or _Batch()
         if batch.function is None:
             try:
                 batch.function = pack_function(task.fn, task.name)
             except SpotError as error:  # it fails the task run, not the flow that submits it
                 batch.function = error
         try:
-            code = batch.function.digest if isinstance(batch.function, Function) else ""
+            code = (
+                job.code_names.of(task.name, batch.function.digest)
+                if isinstance(batch.function, Function)
+                else ""
+            )
             identity = scope.identify(batch.digester, code, parameters, wait_for)
         except Unstable as cause:
             identity = unrepeatable()
@@ -123,9 +135,9 @@ class Dispatcher:
     def divert(self, engine: BaseTaskRunEngine[..., Any]) -> None:
         """Sends a call that did not come through our runner to a node, if its task has `@needs`."""
         task = engine.task
-        if needs_of(task.fn) is None or task.isgenerator:
+        if needs_of(task.fn, engine.parameters) is None or task.isgenerator:
             return self._tell_of_home(task.name)
-        call = self.remote_call(task, engine.parameters or {}, engine.wait_for)
+        call = self._remote_call(task, engine.parameters or {}, engine.wait_for, _Batch())
         call.job.count_submitted()
         call.after_try = _once(call.job.count_finished)
 
@@ -149,18 +161,20 @@ class Dispatcher:
     def finish(self, error: BaseException | None) -> None:
         """Waits for tasks that nobody waited for, as the default runner does, and lets go of the job."""
         _active.reset(self._token)
-        outcome: str | None = "cancelled"
+        outcome = "cancelled"
         try:
             if error is None:
-                self._wait()
-                outcome = self._hold.outcome() if self._hold else None
+                state = self._hold.flow_state() if self._hold else None
+                if state is None or state.name != "TimedOut":  # a timeout limits the tasks too
+                    self._wait()
+                outcome = outcome_of(state)
             elif isinstance(error, Exception):
                 outcome = "failed"
         finally:
             self._cancel_calls()
-            if self._hold and outcome is None:
+            if self._hold and outcome == "running":  # it is about to be tried again
                 _kept_for_retry.set(self._hold)
-            elif self._hold and outcome:
+            elif self._hold:
                 self._hold.release(outcome)
             self._wait(timeout=5)  # cancelled engines record their last state
 
@@ -189,7 +203,7 @@ class Dispatcher:
 
     def _track(self, future: Future[Any], call: RemoteCall | None) -> None:
         def forget(_: object) -> None:
-            if call:
+            if call and not future.cancelled() and not future.exception() and future.result().is_completed():
                 call.job.count_finished()
             with self._changed:
                 del self._unfinished[future]

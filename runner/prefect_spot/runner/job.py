@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.logging import get_run_logger
 from prefect.settings import get_current_settings
@@ -20,6 +21,7 @@ from prefect_spot.fleet.books import Books
 from prefect_spot.fleet.clock import SystemClock
 from prefect_spot.fleet.fleet import Fleet
 from prefect_spot.fleet.provider import Provider
+from prefect_spot.fleet.tickets import Cancelled
 from prefect_spot.home import home
 from prefect_spot.ledger.database import Ledger
 from prefect_spot.ledger.recorder import Recorder
@@ -29,12 +31,18 @@ from prefect_spot.planning.actions import Launch
 from prefect_spot.planning.planner import Planner
 from prefect_spot.runner import scenes
 from prefect_spot.runner.admission import Admission
+from prefect_spot.runner.adoption import adoptions
+from prefect_spot.runner.artifacts import Artifacts
 from prefect_spot.runner.cargo import Cargo
+from prefect_spot.runner.code_names import CodeNames
+from prefect_spot.runner.job_log import JobLog
 from prefect_spot.runner.pools import CheckedPool, FoundPool, check_needs
+from prefect_spot.runner.recipe import recipe_for
+from prefect_spot.runner.stranded import mark_crashed
 from prefect_spot.runner.threads import Threads
 from prefect_spot.store.journal import attempt_id, prune_all_checkpoints
 from prefect_spot.store.objects import Store
-from prefect_spot.store.ownership import AlreadyOwned, JobRecord, Ownership, open_record
+from prefect_spot.store.ownership import AlreadyOwned, JobRecord, Ownership, open_record, take_cancel_request
 from prefect_spot.units import counted
 
 SAVE_GRACE = 15  # seconds for tasks to save in when a job ends under them; Prefect allows 30 in all
@@ -44,7 +52,9 @@ _REMOVAL_GRACE = 120
 class RunningJob:
     def __init__(self, root: FlowRunContext, found: FoundPool, budget: float | None) -> None:
         assert root.flow_run is not None
-        self.id = str(root.flow_run.id)
+        self._adoption = adoptions.get(root.flow_run.id)
+        self.id = self._adoption.job_id if self._adoption else str(root.flow_run.id)
+        self.log_file: JobLog | None = None
         self.pool = found.pool
         self.budget = budget
         self.log = get_run_logger(root)
@@ -52,12 +62,13 @@ class RunningJob:
         self.attempted: set[str] = set()  # task keys
         self.is_cancelled = False
         self._outcome = "interrupted"
+        self._artifacts: Artifacts | None = None
         self._said: set[str] = set()
         self._attempts = itertools.count(1)
         self._submitted, self._finished = itertools.count(1), itertools.count(1)
         self._claiming = threading.Lock()
         with ExitStack() as self._parts:
-            self._open(root, CheckedPool(found))
+            self._open(root, found)
             self._parts = self._parts.pop_all()
         atexit.register(self.close, "interrupted")
 
@@ -87,6 +98,14 @@ class RunningJob:
     def cancel(self) -> None:
         self.is_cancelled = True
         self.fleet.revoke()
+        for ticket in list(self.fleet.tickets.values()):
+            ticket.inbox.put(Cancelled())
+
+    def hear_requests(self) -> None:
+        with suppress(StoreError):
+            if take_cancel_request(self.store):
+                self.log.warning("the job is cancelled")
+                self.cancel()
 
     def close(self, outcome: str) -> None:
         atexit.unregister(self.close)
@@ -131,10 +150,11 @@ class RunningJob:
                         budget_usd=self.budget,
                     )
 
-    def _open(self, root: FlowRunContext, checked: CheckedPool) -> None:
+    def _open(self, root: FlowRunContext, found: FoundPool) -> None:
         """Each part is undone by `close`, in reverse. All that can be refused comes before the fleet."""
         assert root.flow and root.flow_run
-        clock, self.lease = SystemClock(), checked.lease
+        clock, checked = SystemClock(), CheckedPool(found)
+        self.lease = checked.lease
         self._env, self._settings = checked.env(), scenes.settings()
         self.store = Store(str(checked.store / self.id))
         entrypoint = f"{root.flow.fn.__module__}:{root.flow.fn.__qualname__}"
@@ -147,6 +167,9 @@ class RunningJob:
         self._rules = checked.rules(backend, offers, self.id, self.budget)
         self._types = {o.machine_type for o in offers if o.machine_type.name in self._rules.machine_types}
         recorder = Recorder(Ledger())
+        self._parts.callback(
+            lambda: self._artifacts.close() if self._artifacts else None
+        )  # after the last rows
         self._parts.callback(recorder.close)
 
         self._ownership = Ownership(self.store, self.lease, clock.now)
@@ -159,14 +182,18 @@ class RunningJob:
             pool=checked.on_record(),
             terms=asdict(backend.terms),
             process=asdict(claim.process),
+            store=self.store.folder,
+            origin="submitted" if self._adoption else "deployment" if root.flow_run.deployment_id else "flow",
+            flow_run_id=str(root.flow_run.id),
             started_at=record.started_at,
             alive_until=claim.expires_at,
             budget_usd=self.budget,
         )
         self.books = Books(recorder, recorder.note(row), self.owner, backend, clock, self.log)
-        self._planner = self._take_over()
+        self._planner = self._take_over(root.flow_run)
         self.cargo = Cargo(self.store, without=[home(), checked.store, get_current_settings().home.resolve()])
         self._parts.callback(self._release)
+        self._keep_records(root, found, row)
 
         self.threads = Threads()
         self.fleet = Fleet(self._planner, self._provider, self.books, self, clock, self.threads)
@@ -180,14 +207,31 @@ class RunningJob:
         self._parts.callback(self._stop_fleet, loop)
         self.log.info("job %s runs its tasks on %s", self.id, _describe(checked))
 
-    def _take_over(self) -> Planner:
+    def _keep_records(self, root: FlowRunContext, found: FoundPool, row: JobRow) -> None:
+        """What a resume, the `logs` command and Prefect's UI need."""
+        assert root.flow and root.flow_run
+        take_cancel_request(self.store)  # it was meant for an earlier owner
+        self.code_names = CodeNames(
+            self.store, keeps_old_code=bool(self._adoption and self._adoption.keeps_old_code)
+        )
+        if row.origin == "flow":
+            recipe_for(root.flow, found.reference, may_copy=False).save(self.store, root.parameters or {})
+        if not (self._adoption and self._adoption.is_detached):
+            self.log_file = JobLog(self.id)
+            self.log_file.flow_run_ids.add(str(root.flow_run.id))
+            self._parts.callback(self.log_file.close)
+        self._artifacts = Artifacts(self.books.recorder.ledger, self.id, root.flow_run.id)
+
+    def _take_over(self, flow_run: FlowRun) -> Planner:
         """Ends the last owner's nodes before anything is dispatched, and goes on from its count and spend."""
         claim, rules = self._ownership.claim, replace(self._rules, budget=self.budget)
         if self.owner == 1:
             return Planner(rules)
         costs = self._remove_leftovers()
-        for attempt in self.books.recorder.ledger.rows(AttemptRow, self.id, AttemptRow.outcome == "running"):
+        unfinished = self.books.recorder.ledger.rows(AttemptRow, self.id, AttemptRow.outcome == "running")
+        for attempt in unfinished:
             self.books.recorder.note(attempt, outcome="interrupted")
+        mark_crashed(flow_run, (attempt.task_run_id for attempt in unfinished))
         named = max([claim.nodes_launched, *(int(name.split("-")[1]) for name in costs)])
         # A provider forgets nodes after a while; then the last owner's worst case has to do.
         listed = sum(costs.values())
@@ -214,7 +258,8 @@ class RunningJob:
 
     def _release(self) -> None:
         failure = self.fleet.failure and self.fleet.failure.reason if hasattr(self, "fleet") else None
-        self.books.recorder.note(self.books.job, state=self._outcome, ended_at=time.time(), error=failure)
+        if not self._adoption:  # else the job ends when its process has stored the flow's outcome
+            self.books.recorder.note(self.books.job, state=self._outcome, ended_at=time.time(), error=failure)
         with suppress(AlreadyOwned, StoreError):  # the next owner tidies up
             self._ownership.renew()
             self.store.prune("credentials")

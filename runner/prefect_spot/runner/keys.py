@@ -20,7 +20,7 @@ from prefect.futures import PrefectConcurrentFuture, PrefectFuture
 from prefect.utilities.annotations import quote
 from prefect.utilities.collections import StopVisiting, visit_collection
 
-from prefect_spot.shipping.digest import Digester
+from prefect_spot.shipping.digest import Digester, Unstable
 
 
 @dataclass
@@ -64,12 +64,15 @@ def input_digester() -> Digester:
     return Digester(stand_in)
 
 
-def task_key(identity: Identity, upstream: Iterable[PrefectFuture[Any]]) -> str:
-    """Call it once the upstream futures are done."""
+def task_key(identity: Identity, upstream: Iterable[PrefectFuture[Any]], live: list[object]) -> str:
+    """Call it once the upstream futures are done. `live` are the inputs that were too large to copy."""
     stored = [
         (isinstance(each, SpotFuture) and each.identity.result) or _outcome(each.state) for each in upstream
     ]
-    return Digester().digest((identity.position, stored))
+    try:
+        return Digester().digest((identity.position, stored, live))
+    except Unstable:
+        return uuid.uuid4().hex
 
 
 def upstream_futures(*inputs: Any) -> list[PrefectFuture[Any]]:

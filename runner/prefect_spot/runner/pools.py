@@ -1,5 +1,6 @@
 """Finds the pool that a runner names, and checks it against its back end before anything is bought."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from prefect_spot.pool import Pool
 from prefect_spot.settings import place
 from prefect_spot.units import counted, seconds
 
+_LEAST_LIFE = 3  # real seconds
+
 PoolName = Pool | str | Path | None
 
 
@@ -26,20 +29,24 @@ PoolName = Pool | str | Path | None
 class FoundPool:
     pool: Pool
     place: str  # how messages name it
-    is_default: bool = False
+    reference: Pool | str | None  # how another process finds it again
+
+    @property
+    def is_default(self) -> bool:
+        return self.reference is None
 
 
 def find_pool(name: PoolName) -> FoundPool:
     if isinstance(name, Pool):
-        return FoundPool(name, f'pool "{name.name}"')
+        return FoundPool(name, f'pool "{name.name}"', name)
     text = str(name or os.environ.get("PREFECT_SPOT_POOL", "")).strip()
     if text.lower() in ("", "emulator"):
-        return FoundPool(Pool(name="emulator", backend="emulator"), 'pool "emulator"', is_default=not text)
+        return FoundPool(Pool(name="emulator", backend="emulator"), 'pool "emulator"', text or None)
     if not text.startswith("block:"):
-        return FoundPool(Pool.from_file(text), text)
+        return FoundPool(Pool.from_file(text), text, str(Path(text).expanduser().absolute()))
     block = text.removeprefix("block:")
     try:
-        return FoundPool(cast(Pool, Pool.load(block, _sync=True)), text)  # type: ignore[call-arg]
+        return FoundPool(cast(Pool, Pool.load(block, _sync=True)), text, text)  # type: ignore[call-arg]
     except ValueError as error:
         raise UsageError(f'{text}: {error}; save one with Pool(...).save("{block}")') from None
 
@@ -90,7 +97,12 @@ class CheckedPool:
                 f"{self._place}: a budget needs known prices, but {unpriced[0].machine_type.name} "
                 f"({unpriced[0]}) has none; give the pool prices, or remove the budget"
             )
-        age = seconds(pool.max_node_age)
+        age = min(seconds(pool.max_node_age), terms.longest_life or math.inf) / terms.speed
+        if age < terms.boot_allowance + _LEAST_LIFE:
+            raise UsageError(
+                f"{self._place}: a node would live {age:.2g} real seconds, too short to start and work; "
+                "raise max_node_age" + (", or lower speed" if terms.speed > 1 else "")
+            )
         return Rules(
             terms=terms,
             zones=zones,
@@ -102,7 +114,7 @@ class CheckedPool:
             fallback=pool.fallback,
             max_wait=seconds(pool.max_wait) / terms.speed,
             max_price=pool.max_price,
-            max_node_age=min(age, terms.longest_life or age) / terms.speed,
+            max_node_age=age,
             lease=self.lease,
             node_name=f"node-{{}}-{job[-6:]}",
         )

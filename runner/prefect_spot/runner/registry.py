@@ -2,9 +2,11 @@
 
 import threading
 from dataclasses import dataclass, field
+from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 
 from prefect_spot.errors import UsageError
@@ -13,6 +15,7 @@ from prefect_spot.runner.keys import flow_contexts
 from prefect_spot.runner.pools import FoundPool
 
 _OUTCOMES = {
+    "RUNNING": "running",
     "COMPLETED": "completed",
     "FAILED": "failed",
     "CANCELLED": "cancelled",
@@ -51,18 +54,12 @@ class Hold:
             self.job: RunningJob = entry.job
             entry.holders.add(self.flow_run_id)
 
-    def outcome(self) -> str | None:
-        """How the flow run has ended; None if it is about to be tried again."""
+    def flow_state(self) -> State[Any] | None:
         try:
             with get_client(sync_client=True) as client:
-                state = client.read_flow_run(self.flow_run_id).state
-        except Exception:
-            return "interrupted"
-        return (
-            None
-            if state and state.is_running()
-            else _OUTCOMES.get(state.type.value if state else "", "interrupted")
-        )
+                return client.read_flow_run(self.flow_run_id).state
+        except Exception:  # the nodes must go even if the server is down
+            return None
 
     def release(self, outcome: str) -> None:
         entry = self._entry
@@ -71,3 +68,8 @@ class Hold:
             if not entry.holders and entry.job is self.job:
                 entry.job = None
                 self.job.close(outcome)
+
+
+def outcome_of(state: State[Any] | None) -> str:
+    """A job's state for its flow run's."""
+    return _OUTCOMES.get(state.type.value if state else "", "interrupted")

@@ -44,6 +44,7 @@ class RemoteCall:
     identity: Identity
     upstream: list[PrefectFuture[Any]]
     flow_scene: bytes
+    live_parameters: list[str] = field(default_factory=list)  # may have changed since they were digested
     after_try: Callable[[], None] = lambda: None
     _key: str | None = None
     _steps_back: bool = False
@@ -80,10 +81,11 @@ class RemoteCall:
         try:
             return self._try(context)
         except Hopeless as hopeless:
-            context.task.retries = 0
-            raise hopeless.error from None
+            error = hopeless.error
         finally:
             self.after_try()
+        context.task.retries = 0
+        raise error
 
     def _try(self, context: TaskRunContext) -> Any:
         try:
@@ -91,8 +93,16 @@ class RemoteCall:
                 raise self.function
             shipment = self.job.cargo.ship(self.task.name, self.function, self.needs, context.parameters)
         except SpotError as error:
-            raise error if isinstance(error, StoreError) else Hopeless(error) from None
-        is_first_try, self._key = self._key is None, self._key or task_key(self.identity, self.upstream)
+            if isinstance(error, StoreError):
+                raise
+            raise Hopeless(copy.copy(error)) from None
+        is_first_try, self._key = (
+            self._key is None,
+            self._key
+            or task_key(
+                self.identity, self.upstream, [context.parameters[name] for name in self.live_parameters]
+            ),
+        )
         journal = Journal(self.job.store, self._key)
         standing = journal.standing() if self.job.may_have_run(self._key) else Standing()
         if is_first_try and self._is_refreshed():

@@ -8,13 +8,14 @@ from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from prefect import Task
+from prefect import Flow, Task
 from prefect.futures import PrefectFuture, PrefectFutureList
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from prefect_spot.errors import UsageError
 from prefect_spot.pool import Pool
 from prefect_spot.progress.call import running_attempt
+from prefect_spot.runner import handover
 from prefect_spot.runner.pools import PoolName
 from prefect_spot.units import Duration
 
@@ -103,3 +104,12 @@ class SpotTaskRunner(TaskRunner[PrefectFuture[Any]]):
         if self._dispatcher is None:
             raise RuntimeError("Task runner is not started")
         return self._dispatcher
+
+
+def on_spot(flow: Flow[..., Any], pool: PoolName, budget: float | None) -> Flow[..., Any]:
+    """The flow with our runner. What is given here overrides its own runner's settings."""
+    own = flow.task_runner if isinstance(flow.task_runner, SpotTaskRunner) else SpotTaskRunner()
+    return flow.with_options(task_runner=SpotTaskRunner(pool or own.pool, budget=budget or own.budget))
+
+
+handover.receive(on_spot)

@@ -6,6 +6,7 @@ import marshal
 import pickle
 import sys
 from collections.abc import Callable, Iterable
+from enum import Enum
 from functools import cache, cached_property
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -35,6 +36,8 @@ class Digester:
         self.globals_used: dict[tuple[str, str], object] = {}  # by module and name
         self._stand_in = stand_in
         self._seen: dict[int, tuple[object, bytes]] = {}
+        self._sizes: dict[int, int] = {}
+        self._bytes = 0
         self._in_code = 0
 
     def digest(self, value: object) -> str:
@@ -43,17 +46,27 @@ class Digester:
         except RecursionError:
             raise Unstable("it is nested too deeply") from None
 
+    def size(self, value: object) -> int:
+        """About how many bytes a value has."""
+        self.digest(value)
+        return self._sizes.get(id(value), 0)
+
     def _of(self, value: Any) -> bytes:
         if type(value) in _ATOMS:
             flat = marshal.dumps(value, 2)  # later versions depend on which objects are shared
+            self._bytes += len(flat)
             return flat if len(flat) < 64 else _hash([flat])
         if id(value) not in self._seen:
             self._seen[id(value)] = (value, b"cycle")
             try:
-                self._seen[id(value)] = (value, _hash(self._parts(value)))
+                before, parts = self._bytes, list(self._parts(value))
+                self._bytes += sum(map(len, parts))
+                self._seen[id(value)], self._sizes[id(value)] = (value, _hash(parts)), self._bytes - before
             except BaseException:
                 del self._seen[id(value)]
                 raise
+        else:
+            self._bytes += self._sizes.get(id(value), 0)
         return self._seen[id(value)][1]
 
     def _parts(self, value: Any) -> Iterable[bytes | memoryview]:
@@ -120,6 +133,11 @@ class Digester:
                 if isinstance(member, _METHODS) or not name.startswith("_") or type(member) in _ATOMS
                 if name not in ("__module__", "__firstlineno__", "__doc__")
             }
+            if not issubclass(value, Enum):
+                own = {
+                    (value.__module__, f"{value.__qualname__}.{name}"): each for name, each in members.items()
+                }
+                self.globals_used.update(own)
             return [value.__qualname__, value.__bases__, members]
         substance = [
             value.__qualname__,

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import tarfile
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ _NEVER = GitIgnoreSpec.from_lines(
     [
         *(".*", "__pycache__/", "node_modules/", "*.env", "*.pem", "*.key", "*.p12", "*.pfx"),
         *("id_rsa*", "id_ecdsa*", "id_ed25519*", "*credentials*.json", "*service?account*.json"),
+        *("prefect.toml", "profiles.toml", "secrets.y*ml", "secrets.json", "secrets.toml"),
     ]
 )
 _IGNORE_FILES = (".gitignore", ".prefectignore")
@@ -35,7 +37,7 @@ def project_files(root: Path, *, whole: bool = False, without: Sequence[Path] = 
         folder.resolve().is_relative_to(root) for folder in (Path.home(), Path(tempfile.gettempdir()))
     )
     files: dict[Path, int] = {}
-    for file in _walk(root, [], without, only_importable=loose or not whole):
+    for file in _walk(root, _inherited_rules(root), without, only_importable=loose or not whole):
         size = file.stat().st_size
         if size <= MAX_DATA_FILE_BYTES or file.suffix in _CODE:
             files[file] = size
@@ -76,10 +78,7 @@ def extract(data: memoryview, folder: Path) -> None:
 
 
 def _walk(folder: Path, rules: Rules, without: Sequence[Path], *, only_importable: bool) -> Iterator[Path]:
-    for ignore_file in (folder / name for name in _IGNORE_FILES):
-        if ignore_file.is_file():
-            lines = ignore_file.read_text("utf-8-sig", errors="replace").splitlines()
-            rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
+    rules = [*rules, *_rules_in(folder)]
     for path in sorted(folder.iterdir()):
         slash = "/" if path.is_dir() else ""
         if _NEVER.match_file(path.name + slash) or path in without or not os.access(path, os.R_OK):
@@ -87,10 +86,36 @@ def _walk(folder: Path, rules: Rules, without: Sequence[Path], *, only_importabl
         if any(spec.match_file(path.relative_to(base).as_posix() + slash) for base, spec in rules):
             continue
         if not slash:
-            if path.is_file() and (path.suffix in _CODE or not only_importable):
+            if (
+                path.is_file()
+                and (path.suffix in _CODE or not only_importable)
+                and not _is_pool_with_env(path)
+            ):
                 yield path
         elif _is_shipped_folder(path, only_importable):
             yield from _walk(path, rules, without, only_importable=False)
+
+
+def _rules_in(folder: Path) -> Rules:
+    files = [folder / name for name in _IGNORE_FILES if (folder / name).is_file()]
+    texts = (file.read_text("utf-8-sig", errors="replace") for file in files)
+    return [(folder, GitIgnoreSpec.from_lines(text.splitlines())) for text in texts]
+
+
+def _inherited_rules(root: Path) -> Rules:
+    """From the folders above, up to the repository's. One that ignores the root itself is not meant for it."""
+    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+    above = [rule for folder in root.parents if folder.is_relative_to(top) for rule in _rules_in(folder)]
+    return [
+        (base, spec) for base, spec in above if not spec.match_file(f"{root.relative_to(base).as_posix()}/")
+    ]
+
+
+def _is_pool_with_env(file: Path) -> bool:
+    if file.suffix.lower() not in (".yaml", ".yml") or file.stat().st_size > MAX_DATA_FILE_BYTES:
+        return False
+    text = file.read_bytes().replace(b"\0", b"").lower()  # whatever its encoding
+    return all(re.search(rb"\b%s\W?\s*:" % field, text) for field in (b"backend", b"env"))
 
 
 def _is_shipped_folder(folder: Path, only_importable: bool) -> bool:

@@ -1,32 +1,92 @@
 """Makes an exception picklable as itself, with its traceback and its causes."""
 
-import copyreg
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
 import tblib
-import tblib.pickling_support
+
+from prefect_spot.shipping.pickling import can_pack
 
 
-def make_picklable(error: BaseException, home_folders: Mapping[str, str]) -> None:
-    """Frames will name the project's files as they are at home, where the traceback is read."""
+@dataclass
+class _Call:
+    """Unpickles as the result of a call."""
 
-    def reduce(frames: TracebackType) -> Any:
-        level = copied = tblib.Traceback(frames)
-        while level:
-            code = level.tb_frame.f_code
-            for here, at_home in home_folders.items():
-                code.co_filename = code.co_filename.replace(here, at_home)
-            level = level.tb_next
-        return _rebuild, (copied,)
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
 
-    tblib.pickling_support.install(error)
-    copyreg.pickle(TracebackType, reduce)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
 
 
-def _rebuild(copied: Any) -> TracebackType | None:
-    levels, level = [], copied.as_traceback()
+def portable(error: BaseException, home_folders: Mapping[str, str]) -> object:
+    """Unpickles as `error`. Its frames name the project's files as they are at home, where they are read."""
+    seen: dict[int, object] = {}
+
+    def convert(error: BaseException | None) -> object:
+        if error is None or id(error) in seen:
+            return seen.get(id(error))
+        seen[id(error)] = None  # a chain that loops is cut here
+        links = (convert(error.__cause__), convert(error.__context__), error.__suppress_context__)
+        seen[id(error)] = _Call(
+            _link, (_body(error, convert), *links, _frames(error.__traceback__, home_folders))
+        )
+        return seen[id(error)]
+
+    return convert(error)
+
+
+def _body(error: BaseException, convert: Callable[[BaseException], object]) -> object:
+    # Pickle calls the class with the exception's args, which is wrong for many a constructor.
+    with suppress(Exception):
+        if (
+            not isinstance(error, BaseExceptionGroup)
+            and str(copy.copy(error)) == str(error)
+            and can_pack(error)
+        ):
+            return error
+
+    def kept(value: object) -> object:
+        if isinstance(value, BaseException):
+            return convert(value)
+        return value if can_pack(value) else repr(value)
+
+    base: Any = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
+    _, arguments, *state = base.__reduce__(error)
+    if isinstance(error, BaseExceptionGroup):
+        arguments = (error.message, [convert(each) for each in error.exceptions])
+    else:
+        arguments = tuple(map(kept, arguments))
+    attributes = {name: kept(value) for name, value in (state[0] if state else {}).items()}
+    return _Call(_make, (base, type(error), arguments, attributes))
+
+
+def _frames(frames: TracebackType | None, home_folders: Mapping[str, str]) -> Any:
+    level = copied = frames and tblib.Traceback(frames)
+    while level:
+        code = level.tb_frame.f_code
+        for here, at_home in home_folders.items():
+            code.co_filename = code.co_filename.replace(here, at_home)
+        level = level.tb_next
+    return copied
+
+
+def _make(base: Any, kind: type, arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+    error = base.__new__(kind, *arguments)
+    base.__init__(error, *arguments)
+    for name, value in attributes.items():
+        object.__setattr__(error, name, value)
+    return error
+
+
+def _link(
+    error: BaseException, cause: Any, context: Any, suppress_context: bool, frames: Any
+) -> BaseException:
+    levels, level = [], frames and frames.as_traceback()
     while level:
         levels.append(level)
         level = level.tb_next
@@ -35,4 +95,7 @@ def _rebuild(copied: Any) -> TracebackType | None:
         levels
     ):  # without an instruction, Python underlines nothing instead of a wrong part
         rebuilt = TracebackType(rebuilt, level.tb_frame, -1, level.tb_lineno)
-    return rebuilt
+    links = {"__cause__": cause, "__context__": context, "__suppress_context__": suppress_context}
+    for name, value in links.items():
+        object.__setattr__(error, name, value)
+    return error.with_traceback(rebuilt)

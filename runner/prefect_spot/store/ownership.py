@@ -43,14 +43,17 @@ class Process:
     pid: int = field(default_factory=os.getpid)
     born: float = field(default_factory=lambda: psutil.Process().create_time())
 
-    def is_known_dead(self) -> bool:
-        if self.host != socket.gethostname():
-            return False
+    @property
+    def is_here(self) -> bool:
+        return self.host == socket.gethostname()
+
+    def is_known_alive(self) -> bool:
         try:
             process = psutil.Process(self.pid)
-            return process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - self.born) > 60
+            is_the_same = self.is_here and abs(process.create_time() - self.born) < 60
+            return is_the_same and process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
-            return True
+            return False
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,8 @@ class Claim:
     budget_usd: float | None = None
 
     def is_live(self, now: float) -> bool:
-        return self.state == "running" and now < self.expires_at and not self.process.is_known_dead()
+        is_dead = self.process.is_here and not self.process.is_known_alive()
+        return self.state == "running" and now < self.expires_at and not is_dead
 
 
 def open_record(store: Store, fresh: JobRecord) -> JobRecord:
@@ -75,6 +79,16 @@ def open_record(store: Store, fresh: JobRecord) -> JobRecord:
         return JobRecord(**store.read_json("job/record"))
     store.write_json("job/record", asdict(fresh))
     return fresh
+
+
+def ask_to_cancel(store: Store) -> None:
+    store.write("requests/cancel", [])
+
+
+def take_cancel_request(store: Store) -> bool:
+    if requests := store.keys("requests"):
+        store.delete(*requests)
+    return bool(requests)
 
 
 class Ownership:

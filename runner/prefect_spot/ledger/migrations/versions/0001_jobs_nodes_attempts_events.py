@@ -11,13 +11,13 @@ def upgrade() -> None:
     op.create_table(
         "jobs",
         Column("id", String, primary_key=True),
-        *(Column(name, String, nullable=False) for name in ("flow", "run_name", "state")),
+        *(Column(name, String, nullable=False) for name in ("flow", "run_name", "store", "origin", "state")),
         *(Column(name, JSON, nullable=False) for name in ("pool", "terms", "process")),
         Column("started_at", Float, nullable=False, index=True),
         Column("alive_until", Float, nullable=False),
         *(Column(name, Float) for name in ("ended_at", "budget_usd")),
         *(Column(name, Integer, nullable=False) for name in ("tasks_submitted", "tasks_finished")),
-        *(Column(name, String) for name in ("waiting", "error")),
+        *(Column(name, String) for name in ("flow_run_id", "waiting", "error")),
     )
     op.create_table(
         "nodes",

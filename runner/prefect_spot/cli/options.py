@@ -1,0 +1,31 @@
+"""What the commands share: their common options, and how they print."""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+
+def _job_ids(incomplete: str) -> list[str]:
+    from prefect_spot.ledger.database import Ledger
+
+    return [
+        name for name in ("last", *(job.id[:8] for job in Ledger().jobs(20))) if name.startswith(incomplete)
+    ]
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+JobName = Annotated[
+    str,
+    typer.Argument(metavar="JOB", help="An id, a unique prefix of one, or `last`.", autocompletion=_job_ids),
+]
+
+
+def show(view: Any, as_json: bool, render: Callable[[Any], Any]) -> None:
+    if as_json:
+        print(json.dumps(view, indent=2))
+    else:
+        from prefect_spot.cli.text import console
+
+        console().print(render(view))

@@ -1,0 +1,34 @@
+"""What `submit` hands to a deployment's run: a pool, a budget, and parameters too large for Prefect's API."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+from prefect import Flow
+from prefect.flow_engine import BaseFlowRunEngine
+
+from prefect_spot.shipping.pickling import unpack
+from prefect_spot.store.objects import Store
+
+VARIABLE = "PREFECT_SPOT_HANDOVER"
+PARAMETERS = "recipe/parameters"
+
+
+def receive(on_spot: Callable[[Flow[..., Any], str | None, float | None], Flow[..., Any]]) -> None:
+    """In a run that has a handover, applies it to the next flow engine that is set up for a deployment."""
+    if VARIABLE not in os.environ:
+        return
+    handed, prefects_set_up = json.loads(os.environ[VARIABLE]), BaseFlowRunEngine.__post_init__
+
+    def set_up(engine: BaseFlowRunEngine[..., Any]) -> None:
+        prefects_set_up(engine)
+        if engine.flow_run and engine.flow_run.deployment_id:
+            BaseFlowRunEngine.__post_init__ = prefects_set_up  # type: ignore[method-assign]
+            engine.flow = on_spot(engine.flow, handed["pool"], handed["budget"])
+            if handed["store"]:
+                engine.parameters = (engine.parameters or {}) | unpack(
+                    Store(handed["store"]).read(PARAMETERS)
+                )[0]
+
+    BaseFlowRunEngine.__post_init__ = set_up  # type: ignore[method-assign, assignment]

@@ -1,0 +1,163 @@
+"""Jobs that a Prefect worker runs: Prefect's API starts, cancels and retries them, and knows their state."""
+
+import json
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import LogFilter, LogFilterFlowRunId
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
+from prefect.states import Cancelled, Cancelling, Scheduled
+from pydantic_core import to_jsonable_python
+
+from prefect_spot.errors import SpotError, UsageError
+from prefect_spot.ledger.database import Ledger
+from prefect_spot.ledger.tables import JobRow
+from prefect_spot.market import Terms
+from prefect_spot.runner import handover
+from prefect_spot.runner.pools import CheckedPool, PoolName, find_pool
+from prefect_spot.sdk.parameters import is_large
+from prefect_spot.shipping.pickling import pack
+from prefect_spot.store.objects import Store
+from prefect_spot.store.ownership import Process
+
+_UNKNOWN = 1e18  # how long the job is alive, until its worker says
+_STATES = {"COMPLETED": "completed", "FAILED": "failed", "CANCELLED": "cancelled", "CRASHED": "interrupted"}
+_KEEP_THE_RESULT = {
+    "PREFECT_RESULTS_PERSIST_BY_DEFAULT": "true",
+    "PREFECT_TASKS_DEFAULT_PERSIST_RESULT": "false",
+}
+
+
+def start(name: str, parameters: Mapping[str, Any], pool: PoolName, budget: float | None) -> str:
+    """Returns the job's id, which is its flow run's."""
+    checked = CheckedPool(find_pool(pool))
+    large = {
+        key: value
+        for key, value in parameters.items()
+        if is_large(value, len(parameters)) or not _json(value)
+    }
+    with get_client(sync_client=True) as client:
+        try:
+            deployment = client.read_deployment_by_name(name)
+        except (ObjectNotFound, ValueError):
+            raise UsageError(f'there is no deployment "{name}"; `prefect deployment ls` lists them') from None
+        handed = {"pool": _reachable(pool), "budget": budget, "store": None}
+        if large:
+            store = Store(str(checked.store / f"parameters-{uuid.uuid4()}"))
+            store.write(handover.PARAMETERS, pack(large).parts)
+            handed["store"] = store.folder
+        env = (
+            deployment.job_variables.get("env", {})
+            | _KEEP_THE_RESULT
+            | {handover.VARIABLE: json.dumps(handed)}
+        )
+        body = {
+            "parameters": to_jsonable_python(
+                {key: value for key, value in parameters.items() if key not in large}
+            ),
+            "job_variables": {"env": env},
+            "state": Scheduled().model_dump(mode="json", include={"type", "name", "state_details"}),
+            **({"enforce_parameter_schema": False} if large else {}),
+        }
+        try:
+            path = {"id": deployment.id}
+            made = client.request("POST", "/deployments/{id}/create_flow_run", path_params=path, json=body)
+        except PrefectHTTPStatusError as error:
+            raise UsageError(f"{name}: {error.response.json().get('detail', error)}") from None
+    run = FlowRun.model_validate(made.json())
+    row = JobRow(
+        id=str(run.id),
+        flow=name.partition("/")[0],
+        run_name=run.name,
+        flow_run_id=str(run.id),
+        pool={"name": checked.pool.name if pool else "of the deployment", "backend": "", "options": {}},
+        terms=asdict(Terms(0)),
+        process=asdict(Process("", 0, 0)),
+        store=str(checked.store / str(run.id)),
+        origin="deployment",
+        started_at=time.time(),
+        alive_until=_UNKNOWN,
+        budget_usd=budget,
+    )
+    Ledger().write([(JobRow, row.model_dump())], replace=False)
+    return row.id
+
+
+def flow_state(row: JobRow) -> State[Any]:
+    with get_client(sync_client=True) as client:
+        try:
+            state = client.read_flow_run(uuid.UUID(row.id)).state
+        except ObjectNotFound:
+            raise SpotError(
+                f"job {row.id} is not on this Prefect server; set PREFECT_API_URL to its server"
+            ) from None
+    assert state is not None
+    return state
+
+
+def job_state(row: JobRow) -> str:
+    return _STATES.get(flow_state(row).type.value, "running")
+
+
+def cancel(row: JobRow) -> None:
+    state: State[Any] = Cancelled() if flow_state(row).is_scheduled() else Cancelling()
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_state(uuid.UUID(row.id), state)
+
+
+def retry(row: JobRow, pool: PoolName, budget: float | None) -> None:
+    """As the Retry button does."""
+    with get_client(sync_client=True) as client:
+        run = client.read_flow_run(uuid.UUID(row.id))
+        if pool or budget:
+            variables = run.job_variables or {}
+            env = variables.get("env", {})
+            handed = json.loads(env.get(handover.VARIABLE, '{"pool": null, "budget": null, "store": null}'))
+            handed |= {"pool": _reachable(pool) or handed["pool"], "budget": budget or handed["budget"]}
+            # Job variables can be changed only while a run is scheduled, so it first waits out of reach.
+            client.set_flow_run_state(run.id, Scheduled(scheduled_time=_far_off()), force=True)
+            own = (
+                client.read_deployment(run.deployment_id).job_variables.get("env", {})
+                if run.deployment_id
+                else {}
+            )
+            env = own | env | {handover.VARIABLE: json.dumps(handed)}
+            client.update_flow_run(run.id, job_variables=variables | {"env": env})
+        client.set_flow_run_state(run.id, Scheduled(name="AwaitingRetry"), force=True)
+
+
+def logs(row: JobRow) -> str:
+    lines: list[str] = []
+    with get_client(sync_client=True) as client:
+        while page := client.read_logs(
+            LogFilter(flow_run_id=LogFilterFlowRunId(any_=[uuid.UUID(row.id)])), offset=len(lines)
+        ):
+            lines += [f"{log.timestamp.astimezone():%H:%M:%S} | {log.message}\n" for log in page]
+    return "".join(lines)
+
+
+def _far_off() -> datetime:
+    return datetime.now(UTC) + timedelta(days=1)
+
+
+def _reachable(pool: PoolName) -> str | None:
+    """A name for the pool that means the same on a worker."""
+    if pool is None or str(pool).startswith("block:") or str(pool) == "emulator":
+        return None if pool is None else str(pool)
+    name = f"submitted-{uuid.uuid4().hex[:12]}"
+    find_pool(pool).pool.model_copy().save(name, _sync=True)  # type: ignore[call-arg]
+    return f"block:{name}"
+
+
+def _json(value: object) -> bool:
+    try:
+        json.dumps(to_jsonable_python(value), allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return True
