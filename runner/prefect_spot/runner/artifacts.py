@@ -3,14 +3,16 @@
 import threading
 from contextlib import suppress
 from contextvars import copy_context
+from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter
 
 from prefect_spot.ledger import views
 from prefect_spot.ledger.database import Ledger
-from prefect_spot.units import dollars
+from prefect_spot.units import counted, dollars
 
 _EVERY = 3
 
@@ -22,7 +24,8 @@ class Artifacts:
         self._ledger = ledger
         self._job_id = job_id
         self._flow_run_id = flow_run_id
-        self._sent: dict[str, tuple[UUID, object]] = {}
+        self._ids: dict[str, UUID] = {}
+        self._sent: dict[str, dict[str, Any]] = {}
         self._closed = threading.Event()
         self._thread = threading.Thread(
             target=copy_context().run, args=(self._run,), name="spot-artifacts", daemon=True
@@ -39,19 +42,25 @@ class Artifacts:
             is_last = self._closed.wait(_EVERY)
             with suppress(Exception), get_client(sync_client=True) as client:
                 job = self._ledger.job(self._job_id)
-                progress = _percent_done(views.status(self._ledger, job))
-                self._send(client, "spot-progress", "progress", progress)
-                self._send(client, "spot-cost", "markdown", _cost(views.report(self._ledger, job)))
+                status, report = views.status(self._ledger, job), views.report(self._ledger, job)
+                tasks = f"{status['tasks_finished']} of {counted(status['tasks_submitted'], 'task')} finished"
+                self._send(client, "spot-progress", "progress", _percent_done(status), tasks)
+                costs = f"{dollars(report['cost_usd'])}, against {dollars(report['on_demand_cost_usd'])} on demand"
+                self._send(client, "spot-cost", "markdown", _cost(report), costs)
 
-    def _send(self, client: SyncPrefectClient, key: str, kind: str, data: object) -> None:
-        if key not in self._sent:
-            made = client.create_artifact(
-                ArtifactCreate(key=key, type=kind, data=data, flow_run_id=self._flow_run_id)
+    def _send(self, client: SyncPrefectClient, key: str, kind: str, data: object, description: str) -> None:
+        fields: dict[str, Any] = {"data": data, "description": description}
+        if key not in self._ids:  # an earlier try of the flow run may have made it
+            own = ArtifactFilter.model_validate(
+                {"key": {"any_": [key]}, "flow_run_id": {"any_": [self._flow_run_id]}}
             )
-            self._sent[key] = (made.id, data)
-        elif data != self._sent[key][1]:
-            client.update_artifact(self._sent[key][0], ArtifactUpdate(data=data))
-            self._sent[key] = (self._sent[key][0], data)
+            new = ArtifactCreate(key=key, type=kind, flow_run_id=self._flow_run_id, **fields)
+            self._ids[key] = (client.read_artifacts(artifact_filter=own) or [client.create_artifact(new)])[
+                0
+            ].id
+        if fields != self._sent.get(key):
+            client.update_artifact(self._ids[key], ArtifactUpdate(**fields))
+            self._sent[key] = fields
 
 
 def _percent_done(status: views.View) -> float:
