@@ -121,6 +121,12 @@ def test_a_launch_that_goes_through_but_keeps_raising_is_removed(rig):
     assert rig.states() == ["gone", "running"]
 
 
+def test_a_node_that_another_owner_of_the_job_bought_is_left_alone(rig):
+    rig.vms["node-9"] = Machine("node-9", "job", "z", "t", True, "running", rig.time)
+    rig.run(60)
+    assert rig.vms["node-9"].state == "running"
+
+
 def test_bad_credentials_end_the_job_with_one_error(rig):
     rig.launch_errors = [AuthFailed("the key has expired")]
     rig.run(10)

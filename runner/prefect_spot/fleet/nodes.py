@@ -37,8 +37,10 @@ class NodeCalls:
         self._books = books
         self._order = order
         self._post = post
+        self._ordered: set[str] = set()
 
     def launch(self, launch: Launch) -> None:
+        self._ordered.add(launch.node)
         try:
             self._books.intend(launch)
             machine = self._provider.launch(self._order(launch))
@@ -88,5 +90,6 @@ class NodeCalls:
                     if machine.state != "running":
                         cause = "was taken back" if machine.preempted else "has stopped"
                         self._post(events.NodeLost(machine.name, cause))
-                elif machine.state != "gone":
+                # A node that we never ordered is a later owner's.
+                elif machine.state != "gone" and machine.name in self._ordered:
                     self._books.settle(self._provider.remove(machine.name))

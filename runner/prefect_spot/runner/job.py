@@ -5,9 +5,8 @@ import itertools
 import threading
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
-from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.logging import get_run_logger
 from prefect.settings import get_current_settings
@@ -25,10 +24,9 @@ from prefect_spot.fleet.tickets import Cancelled
 from prefect_spot.home import home
 from prefect_spot.ledger.database import Ledger
 from prefect_spot.ledger.recorder import Recorder
-from prefect_spot.ledger.tables import AttemptRow, JobRow
+from prefect_spot.ledger.tables import JobRow
 from prefect_spot.market import Needs
 from prefect_spot.planning.actions import Launch
-from prefect_spot.planning.planner import Planner
 from prefect_spot.runner import scenes
 from prefect_spot.runner.admission import Admission
 from prefect_spot.runner.adoption import adoptions
@@ -38,11 +36,11 @@ from prefect_spot.runner.code_names import CodeNames
 from prefect_spot.runner.job_log import JobLog
 from prefect_spot.runner.pools import CheckedPool, FoundPool, check_needs
 from prefect_spot.runner.recipe import recipe_for
-from prefect_spot.runner.stranded import mark_crashed
+from prefect_spot.runner.tenure import Tenure
 from prefect_spot.runner.threads import Threads
 from prefect_spot.store.journal import attempt_id, prune_all_checkpoints
 from prefect_spot.store.objects import Store
-from prefect_spot.store.ownership import AlreadyOwned, JobRecord, Ownership, open_record, take_cancel_request
+from prefect_spot.store.ownership import JobRecord, open_record, take_cancel_request
 from prefect_spot.units import counted
 
 SAVE_GRACE = 15  # seconds for tasks to save in when a job ends under them; Prefect allows 30 in all
@@ -62,11 +60,9 @@ class RunningJob:
         self.attempted: set[str] = set()  # task keys
         self.is_cancelled = False
         self._outcome = "interrupted"
-        self._artifacts: Artifacts | None = None
         self._said: set[str] = set()
         self._attempts = itertools.count(1)
         self._submitted, self._finished = itertools.count(1), itertools.count(1)
-        self._claiming = threading.Lock()
         with ExitStack() as self._parts:
             self._open(root, found)
             self._parts = self._parts.pop_all()
@@ -128,7 +124,9 @@ class RunningJob:
             credentials=self._credentials,
             scheduler=self.hub.address,
         )
-        return Order(launch.node, offer, launch.bid, self.lease, self._rules.max_node_age, boot.to_text())
+        return Order(
+            launch.node, offer, launch.bid, self.lease, self._tenure.rules.max_node_age, boot.to_text()
+        )
 
     def welcome(self, preload: list[Code]) -> Welcome:
         return Welcome(self._env, self._settings, preload)
@@ -136,19 +134,9 @@ class RunningJob:
     def backlog(self) -> int:
         return self.admission.backlog()
 
-    def renew_claim(self, state: str = "running") -> None:
-        with self._claiming:
-            if self._ownership.claim.state == "running":
-                self.books.recorder.note(self.books.job, alive_until=time.time() + self.lease)
-                with suppress(StoreError):  # the next renewal tries again
-                    plan = self._planner.state
-                    self._ownership.renew(
-                        state=state,
-                        nodes_launched=plan.nodes_named,
-                        spend_usd=plan.spent + sum(node.billed for node in list(plan.nodes.values())),
-                        exposure_usd=plan.exposure,
-                        budget_usd=self.budget,
-                    )
+    def renew_claim(self) -> None:
+        self._tenure.renew()
+        self.books.recorder.note(self.books.job, alive_until=time.time() + self.lease)
 
     def _open(self, root: FlowRunContext, found: FoundPool) -> None:
         """Each part is undone by `close`, in reverse. All that can be refused comes before the fleet."""
@@ -164,17 +152,16 @@ class RunningJob:
         backend = checked.backend(self.id, record.started_at)
         self._provider = Provider(backend, clock)
         offers = self._provider.offers()
-        self._rules = checked.rules(backend, offers, self.id, self.budget)
-        self._types = {o.machine_type for o in offers if o.machine_type.name in self._rules.machine_types}
-        recorder = Recorder(Ledger())
-        self._parts.callback(
-            lambda: self._artifacts.close() if self._artifacts else None
-        )  # after the last rows
-        self._parts.callback(recorder.close)
+        rules = checked.rules(backend, offers, self.id, self.budget)
+        self._types = {o.machine_type for o in offers if o.machine_type.name in rules.machine_types}
+        ledger = Ledger()
 
-        self._ownership = Ownership(self.store, self.lease, clock.now)
-        claim = self._ownership.claim
-        self.owner, self.budget = claim.number, claim.budget_usd if self.budget is None else self.budget
+        self._tenure = Tenure(self.store, self._provider, rules, self.budget)
+        claim, self.budget = self._tenure.claim, self._tenure.rules.budget
+        self.owner = claim.number
+        self._parts.callback(Artifacts(ledger, self.id, root.flow_run.id).close)
+        recorder = Recorder(ledger)
+        self._parts.callback(recorder.close)
         row = JobRow(
             id=self.id,
             flow=root.flow.name,
@@ -190,13 +177,13 @@ class RunningJob:
             budget_usd=self.budget,
         )
         self.books = Books(recorder, recorder.note(row), self.owner, backend, clock, self.log)
-        self._planner = self._take_over(root.flow_run)
+        planner = self._tenure.take_over(self.books, root.flow_run)
+        self.threads = Threads()
+        self.fleet = Fleet(planner, self._provider, self.books, self, clock, self.threads)
         self.cargo = Cargo(self.store, without=[home(), checked.store, get_current_settings().home.resolve()])
         self._parts.callback(self._release)
         self._keep_records(root, found, row)
 
-        self.threads = Threads()
-        self.fleet = Fleet(self._planner, self._provider, self.books, self, clock, self.threads)
         self._credentials = f"credentials/{self.owner:06d}"
         self.fleet.channel = self.hub = Hub(
             make_credentials(self.store, self._credentials), self.fleet.on_message
@@ -208,7 +195,7 @@ class RunningJob:
         self.log.info("job %s runs its tasks on %s", self.id, _describe(checked))
 
     def _keep_records(self, root: FlowRunContext, found: FoundPool, row: JobRow) -> None:
-        """What a resume, the `logs` command and Prefect's UI need."""
+        """What a resume and the `logs` command need."""
         assert root.flow and root.flow_run
         take_cancel_request(self.store)  # it was meant for an earlier owner
         self.code_names = CodeNames(
@@ -220,30 +207,6 @@ class RunningJob:
             self.log_file = JobLog(self.id)
             self.log_file.flow_run_ids.add(str(root.flow_run.id))
             self._parts.callback(self.log_file.close)
-        self._artifacts = Artifacts(self.books.recorder.ledger, self.id, root.flow_run.id)
-
-    def _take_over(self, flow_run: FlowRun) -> Planner:
-        """Ends the last owner's nodes before anything is dispatched, and goes on from its count and spend."""
-        claim, rules = self._ownership.claim, replace(self._rules, budget=self.budget)
-        if self.owner == 1:
-            return Planner(rules)
-        costs = self._remove_leftovers()
-        unfinished = self.books.recorder.ledger.rows(AttemptRow, self.id, AttemptRow.outcome == "running")
-        for attempt in unfinished:
-            self.books.recorder.note(attempt, outcome="interrupted")
-        mark_crashed(flow_run, (attempt.task_run_id for attempt in unfinished))
-        named = max([claim.nodes_launched, *(int(name.split("-")[1]) for name in costs)])
-        # A provider forgets nodes after a while; then the last owner's worst case has to do.
-        listed = sum(costs.values())
-        return Planner(rules, named, listed if listed >= claim.spend_usd - 1e-9 else claim.exposure_usd)
-
-    def _remove_leftovers(self) -> dict[str, float]:
-        """Returns what each node that the provider remembers has cost."""
-        last_words = [
-            machine if machine.state == "gone" else self._provider.remove(machine.name)
-            for machine in self._provider.machines()
-        ]
-        return self.books.settle(*last_words)
 
     def _stop_fleet(self, loop: threading.Thread) -> None:
         try:
@@ -253,20 +216,23 @@ class RunningJob:
         finally:
             self.fleet.close()
             loop.join(_REMOVAL_GRACE)
-            if self._planner.state.nodes:  # the loop has failed, or a call hangs
-                self._remove_leftovers()
+            if (
+                self.fleet.planner.state.nodes and self._tenure.is_held()
+            ):  # the loop has failed, or a call hangs
+                self._tenure.remove_nodes(self.books)
 
     def _release(self) -> None:
-        failure = self.fleet.failure and self.fleet.failure.reason if hasattr(self, "fleet") else None
+        if not self._tenure.is_held():  # the job's new owner keeps its row and its store
+            return
         if not self._adoption:  # else the job ends when its process has stored the flow's outcome
-            self.books.recorder.note(self.books.job, state=self._outcome, ended_at=time.time(), error=failure)
-        with suppress(AlreadyOwned, StoreError):  # the next owner tidies up
-            self._ownership.renew()
+            error = self.fleet.failure and self.fleet.failure.reason
+            self.books.recorder.note(self.books.job, state=self._outcome, ended_at=time.time(), error=error)
+        with suppress(StoreError):
             self.store.prune("credentials")
             self.cargo.discard()
             if self._outcome == "completed":
                 prune_all_checkpoints(self.store)
-            self.renew_claim(self._outcome)
+        self._tenure.renew(self._outcome)
 
 
 def _describe(checked: CheckedPool) -> str:
