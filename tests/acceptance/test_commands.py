@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from drills import TOTAL, cli, live_nodes, node_processes, preempt
+from drills import TOTAL, cli, live_nodes, node_processes
 from prefect_spot import Job
 from waiting import wait_until
 
@@ -53,7 +53,9 @@ if __name__ == "__main__":
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     (tmp_path / "flows.py").write_text(FLOWS)
-    (tmp_path / "pool.yaml").write_text("backend: emulator\nmachine_types: [small]\nmax_nodes: 1\nlease: 1m\n")
+    (tmp_path / "pool.yaml").write_text(
+        "backend: emulator\nmachine_types: [small]\nmax_nodes: 1\nlease: 1m\n"
+    )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(CHECKOUT / "tests"))
 
@@ -78,7 +80,9 @@ def test_a_failed_run_resumes_from_another_folder_and_only_json_is_on_standard_o
 
 
 @pytest.mark.parametrize(("answer", "word", "runs"), [("y", "old", 1), (None, "new", 2)])
-def test_resume_asks_whether_to_keep_the_work_of_changed_code_and_redoes_it_in_a_pipe(diary, answer, word, runs):
+def test_resume_asks_whether_to_keep_the_work_of_changed_code_and_redoes_it_in_a_pipe(
+    diary, answer, word, runs
+):
     diary.flag("fail")
     run("run", "flows.py:sums", "--param", f"folder={diary.folder}", code=1)
     (diary.folder / "fail").rename(diary.folder / "finish")
@@ -86,7 +90,9 @@ def test_resume_asks_whether_to_keep_the_work_of_changed_code_and_redoes_it_in_a
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"y\n")
     done = subprocess.run(
-        [*COMMAND, "resume", "last", "--json"], stdin=terminal if answer else subprocess.DEVNULL, capture_output=True
+        [*COMMAND, "resume", "last", "--json"],
+        stdin=terminal if answer else subprocess.DEVNULL,
+        capture_output=True,
     )
     os.close(keyboard), os.close(terminal)
     assert b"has changed" in done.stderr
@@ -119,14 +125,18 @@ def test_on_a_terminal_progress_is_live_and_ctrl_c_cancels(diary):
     env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, env=env)
     shown = bytearray()
-    wait_until(lambda: shown.extend(os.read(screen, 65536)) or len(set(re.findall(rb"\d+ of 6000", shown))) > 2)
+    wait_until(
+        lambda: shown.extend(os.read(screen, 65536)) or len(set(re.findall(rb"\d+ of 6000", shown))) > 2
+    )
     process.send_signal(signal.SIGINT)
     wait_until(lambda: shown.extend(os.read(screen, 65536)) or b"prefect-spot resume" in shown)
     assert process.wait(30) == 3 and live_nodes() == []
     os.close(screen), os.close(terminal)
 
 
-def test_cleanup_removes_a_dead_jobs_nodes_prunes_old_jobs_and_leaves_a_live_job_alone(diary, tmp_path_factory):
+def test_cleanup_removes_a_dead_jobs_nodes_prunes_old_jobs_and_leaves_a_live_job_alone(
+    diary, tmp_path_factory
+):
     other = type(diary)(tmp_path_factory.mktemp("other"))
     dead = subprocess.Popen([*COMMAND, "run", "flows.py:sums", "--param", f"folder={diary.folder}"])
     left = diary.next()["node"]
@@ -137,7 +147,9 @@ def test_cleanup_removes_a_dead_jobs_nodes_prunes_old_jobs_and_leaves_a_live_job
     kept = other.next()["node"]
 
     assert left in cli("cleanup", "--dry-run").stdout and len(live_nodes()) == 2
-    assert run("cleanup")["jobs"] == [{"id": dead_job.id, "nodes": [left], "stored_bytes": None, "removed": True}]
+    assert run("cleanup")["jobs"] == [
+        {"id": dead_job.id, "nodes": [left], "stored_bytes": None, "removed": True}
+    ]
     assert [node["name"] for node in live_nodes()] == [kept] and dead_job.status() == "interrupted"
     cost = dead_job.report()["cost_usd"]
     [pruned] = run("cleanup", "--older-than", "0s")["jobs"]
@@ -176,7 +188,15 @@ def test_a_mistake_in_run_is_one_line_and_starts_no_job(arguments, message, spot
 
 
 def test_help_loads_nothing_heavy_and_the_shell_can_complete():
-    probe = "import sys, prefect_spot.cli; print({'prefect', 'sqlmodel', 'rich', 'pydantic'} & set(sys.modules))"
+    probe = (
+        "import sys, prefect_spot.cli; print({'prefect', 'sqlmodel', 'rich', 'pydantic'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == "set()"
-    env = os.environ | {"_PREFECT_SPOT_COMPLETE": "complete_bash", "COMP_WORDS": "prefect-spot status l", "COMP_CWORD": "2"}
-    assert subprocess.check_output([Path(sys.executable).with_name("prefect-spot")], env=env).split() == [b"last"]
+    env = os.environ | {
+        "_PREFECT_SPOT_COMPLETE": "complete_bash",
+        "COMP_WORDS": "prefect-spot status l",
+        "COMP_CWORD": "2",
+    }
+    assert subprocess.check_output([Path(sys.executable).with_name("prefect-spot")], env=env).split() == [
+        b"last"
+    ]
