@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from sides import Spot, prefect_server
+from sides import prefect_server, wait_for
 
 ITEMS = 1_000_000
 WORKERS = 2
-ROUNDS = 5
+ROUNDS = 3
 
 
 def square(number: int) -> int:
@@ -53,7 +53,7 @@ def main() -> None:
     with multiprocessing.Pool(WORKERS) as pool, prefect_server():
         from prefect import flow
 
-        from prefect_spot import current_node, sharded_map
+        from prefect_spot import Pool, SpotTaskRunner, current_node, sharded_map
 
         def node_name(_: object) -> str:
             time.sleep(0.1)
@@ -61,11 +61,12 @@ def main() -> None:
 
         def settle() -> None:
             """Waits for both nodes, and for the server to take in the last round's task runs."""
-            while len(set(sharded_map(node_name, range(2 * WORKERS)))) < WORKERS:
-                pass
-            time.sleep(2)
+            assert wait_for(lambda: len(set(sharded_map(node_name, range(WORKERS)))) == WORKERS, 30)
+            time.sleep(1)
 
-        @flow(task_runner=Spot(WORKERS).runner)
+        nodes = Pool(backend="emulator", machine_types=["small"], min_nodes=WORKERS, max_nodes=WORKERS)
+
+        @flow(task_runner=SpotTaskRunner(nodes))
         def compare() -> None:
             began = time.perf_counter()
             sharded_map(square, [1])

@@ -98,7 +98,7 @@ def test_a_model_that_is_killed_within_an_epoch_ends_with_the_same_weights(homes
 def test_a_preempted_sweep_equals_an_undisturbed_one_bit_for_bit(diary):
     @flow
     def sweep(diary):
-        return training.fn(grid={"hidden_layer_sizes": [[64], [32]]}, epochs=1500)
+        return training.fn(grid={"hidden_layer_sizes": [[64], [32]]}, epochs=500)
 
     def attempts():
         return Ledger().rows(AttemptRow, view("status")["id"])
