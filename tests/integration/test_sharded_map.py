@@ -1,6 +1,7 @@
 """`sharded_map`, on nodes and under Prefect's default runner."""
 
 import os
+import pickle
 import time
 import traceback
 from collections import Counter
@@ -44,6 +45,7 @@ def check_results_and_errors():
     assert sharded_map(lambda row: row.sum(), np.ones((3, 2))) == [2, 2, 2]
     assert sharded_map(task(scaled), task(lambda: [1, 2]).submit()) == [FACTOR, 2 * FACTOR]
     assert sharded_map(scaled, []) == []
+    assert sharded_map(len, [{"a": 1}, (), [1, 2]]) == [1, 0, 2]
     with pytest.raises(Unlucky) as caught:
         sharded_map(picky, range(1000, 21_000))
     assert caught.value.args == ("not that one",)
@@ -123,6 +125,15 @@ def test_the_rest_of_a_shard_is_split_without_gap_or_overlap_into_few_shards(ite
     rest = Shard(items, range(200, 900)).rest(Yield([None] * 7, item_time))
     assert [item for shard in rest for item in shard.items()] == items[207:900]
     assert 2 <= len(rest) <= MOST_PARTS
+
+
+@pytest.mark.parametrize(
+    "item", [{"a": [1, (2.5, None)]}, {"a": np.float32(1)}, (bytearray(2),), ["x" * 10**5]]
+)
+def test_items_travel_exactly_and_a_shared_value_travels_once(item):
+    pickled = pickle.dumps(Shard([item] * 1000, range(10, 900)))
+    assert repr(pickle.loads(pickled).items()[-1]) == repr(item)
+    assert len(pickled) < 200_000
 
 
 def test_mistakes_are_refused_with_the_cure():

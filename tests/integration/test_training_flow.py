@@ -107,7 +107,7 @@ def test_a_preempted_sweep_equals_an_undisturbed_one_bit_for_bit(diary):
         nodes = [each.node for each in attempts() if each.outcome == "running" and each.saves]
         return next((node for node in nodes if node != other_than), None)
 
-    with running(on_spot(sweep), diary) as result:
+    with running(on_spot(sweep, options={"notice": "2s"}), diary) as result:
         preempt(first := wait_until(lambda: node_that_has_saved(None)))
         preempt(wait_until(lambda: node_that_has_saved(first)), silent=True)
     assert sum(bool(each.resumed_from) for each in attempts()) >= 2
