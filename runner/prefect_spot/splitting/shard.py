@@ -59,7 +59,7 @@ class Shard:
     def __reduce__(self) -> tuple[Any, ...]:
         items = self.items()
         if _are_small_records(items):  # as bytes, their digest for the task's key takes one step
-            return _unmarshalled, (marshal.dumps(items, 2), self.span, self.seconds)
+            return _unmarshalled, (marshal.dumps(list(items), 2), self.span, self.seconds)
         return Shard, (items, self.span, self.seconds, self.span.start)
 
 
