@@ -173,7 +173,7 @@ def assert_clean_end():
 
     def is_settled():
         runs = task_runs(report["flow_run_id"])
-        return runs and not any(run.state.is_running() for run in runs)
+        return runs and all(run.state and not run.state.is_running() for run in runs)
 
     wait_until(is_settled)
     return report

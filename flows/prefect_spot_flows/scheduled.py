@@ -33,7 +33,9 @@ def daily_etl(
         text_columns: Columns of the source to read as text, exactly as written.
     """
     if "{day}" not in destination:
-        raise SpotError(f'destination "{destination}" is the same every day, and a run replaces it; put {{day}} in it')
+        raise SpotError(
+            f'destination "{destination}" is the same every day, and a run replaces it; put {{day}} in it'
+        )
     if timezone not in available_timezones():
         raise SpotError(f'unknown timezone "{timezone}"; give a name such as "UTC" or "Europe/Paris"')
     day = day or flow_run.scheduled_start_time.astimezone(ZoneInfo(timezone)).date() - timedelta(days=1)

@@ -200,3 +200,71 @@ def test_help_loads_nothing_heavy_and_the_shell_can_complete():
     assert subprocess.check_output([Path(sys.executable).with_name("prefect-spot")], env=env).split() == [
         b"last"
     ]
+
+
+PIPELINE = """
+import os, sys
+from prefect import flow, task
+from pydantic import SecretStr
+from prefect_spot import SpotTaskRunner, sharded_map
+import settings
+
+SCALE = 1
+
+@task
+def scaled(x):
+    return x * SCALE * settings.FACTOR
+
+@flow(task_runner=SpotTaskRunner("pool.yaml", budget=9))
+def inner():
+    return [sharded_map(lambda x: x * x, [3]), scaled.submit(5).result()]
+
+@flow
+def outer(token: SecretStr | None = None):
+    result = inner()
+    assert os.path.exists("fixed")
+    return result
+"""
+
+
+@pytest.fixture
+def pipeline():
+    """Its helper module asks Prefect's API on import."""
+    Path("settings.py").write_text(
+        "from prefect.variables import Variable\nFACTOR = Variable.get('unset', 1)\n"
+    )
+    return Path("my-pipeline.py")
+
+
+def test_a_script_whose_plain_flow_fails_after_a_subflow_resumes_with_its_own_globals(pipeline):
+    pipeline.write_text(PIPELINE + 'if __name__ == "__main__":\n    SCALE = int(sys.argv[1])\n    outer()')
+    assert subprocess.run([sys.executable, pipeline, "100"]).returncode == 1
+    assert Job.get("last").status() == "failed"
+    Path("fixed").touch()
+    pipeline.write_text(
+        pipeline.read_text().replace("[sharded_map(", "[sharded_map(lambda x: -x, [3]), sharded_map(")
+    )
+    assert run("resume", "last", "--keep")["result"] == [[-3], [9], 500]
+
+
+def test_a_file_that_calls_its_flow_as_it_loads_is_one_job_on_its_subflows_pool(pipeline, spot_home):
+    pipeline.write_text(PIPELINE + "outer()")
+    Path("fixed").touch()
+    job = Job.get(run("run", f"{pipeline}:outer", "--param", "token=hunter2", "--detach")["id"])
+    assert job.result(90) == [[9], 5]
+    assert [(each["pool"], each["budget_usd"]) for each in run("jobs")] == [("pool", 9)]
+    assert not any(b"hunter2" in file.read_bytes() for file in spot_home.rglob("*") if file.is_file())
+
+
+def test_cancel_interrupts_a_scripts_flow_in_its_own_code(diary):
+    Path("flows.py").write_text(
+        FLOWS.replace('    if diary.has("fail")', '    diary.wait_for("never")\n    if False')
+    )
+    script = subprocess.Popen([sys.executable, "flows.py", diary.folder])
+    wait_until(lambda: diary.read("first") and Job.get("last").details()["tasks_finished"])
+    assert run("cancel", "last")["state"] == "cancelled" and script.wait(30) != 0
+
+
+def test_a_file_that_cannot_be_loaded_is_named_with_its_line():
+    Path("flows.py").write_text("import os\nos.nothing\n")
+    assert cli("run", "flows.py:sums", check=False).stderr.startswith("flows.py, line 2: cannot be loaded")

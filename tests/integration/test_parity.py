@@ -11,6 +11,7 @@ import time
 import traceback
 import uuid
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -430,8 +431,8 @@ def values_and_processes(folder):
 
     @task
     def in_processes():
-        with multiprocessing.get_context("fork").Pool(2) as workers:
-            return workers.starmap(pow, [(1, 2), (2, 2)])
+        with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as workers:
+            return list(workers.map(pow, [1, 2], [2, 2]))
 
     @task
     def generate():

@@ -207,14 +207,13 @@ def test_the_budget_stops_the_job_saved_across_retries_and_a_larger_one_takes_it
     assert result.result() == [TOTAL] and diary.repeats() == 0 and bill(report["id"]) < 5
 
 
-def test_a_budget_is_refused_without_prices_or_on_a_subflow_alone(diary, tmp_path):
+def test_a_budget_is_refused_without_prices_or_from_a_subflow_once_the_job_has_begun(diary, tmp_path):
     unpriced = SpotTaskRunner(pool(options=market(tmp_path, prices="0,a,0,0")), budget=1)
     with pytest.raises(SpotError, match="a budget needs known prices"):
         sums.with_options(task_runner=unpriced)(diary)
     inner = sums.with_options(task_runner=SpotTaskRunner(budget=1))
     with pytest.raises(SpotError, match="a budget is for a whole job"):
-        on_spot(flow(lambda: inner(diary)))()
-    assert view("report")["nodes"] == []
+        on_spot(flow(lambda: [task(lambda: None, name="first").submit().wait(), inner(diary)][1]))()
 
 
 def test_a_bid_under_every_price_is_explained_and_max_wait_ends_the_wait(diary):

@@ -111,6 +111,15 @@ def test_work_stays_on_demand_if_the_move_would_not_pay_or_would_lose_work(secon
     assert job.starts == 1 and "return" not in world.kinds()
 
 
+def test_a_program_that_has_never_saved_is_not_moved_back_to_spot():
+    world = World()
+    world.sell_out()
+    job = world.submit(100_000, saves=False)
+    world.run(100).tell(events.TaskProgressed(0, job.node, can_save=True, may_lose_work=True))
+    world.sell_out(stock=5)
+    assert world.run(5000).fleet() == {False: 1} and job.starts == 1
+
+
 def test_a_queue_of_short_tasks_returns_to_spot_between_tasks():
     world = World()
     world.sell_out()

@@ -209,12 +209,12 @@ class Emulator(Backend):
             ),
             command=node_command(order.boot),
         )
-        (vm.disk / "tmp").mkdir(parents=True)
+        vm.make_disk()
         vm.write("terms", vars(contract))
         vm.write(SHUTDOWN, record.started_at + contract.boot + order.lease)
         vm.write("record", asdict(record))
         env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        env |= {"HOME": str(vm.disk), "TMPDIR": str(vm.disk / "tmp"), "PREFECT_SPOT_VM": str(vm.folder)}
+        env |= {"HOME": str(vm.disk), "TMPDIR": str(vm.temporary), "PREFECT_SPOT_VM": str(vm.folder)}
         with vm.log.open("ab") as log:
             self._hypervisors[order.name] = hypervisor = subprocess.Popen(
                 [sys.executable, "-P", "-m", "prefect_spot_backends.emulator.hypervisor", str(vm.folder)],

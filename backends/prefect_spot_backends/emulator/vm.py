@@ -64,6 +64,16 @@ class Vm:
         self.disk = folder / "disk"
         self.log = folder / "log"
 
+    @property
+    def temporary(self) -> Path:
+        """A link to the disk's temporary folder, short enough for the paths of Unix sockets."""
+        return Path(self.read("temporary"))
+
+    def make_disk(self) -> None:
+        (self.disk / "tmp").mkdir(parents=True)
+        self.write("temporary", f"/tmp/spot-{uuid.uuid4().hex[:12]}")
+        self.temporary.symlink_to(self.disk / "tmp")
+
     def read(self, name: str) -> Any:
         try:
             return json.loads((self.folder / f"{name}.json").read_text())
@@ -109,6 +119,7 @@ class Vm:
 
     def delete(self) -> None:
         if record := self.record():
+            self.temporary.unlink(missing_ok=True)
             gone = self.folder.parent.parent / "gone"
             gone.mkdir(exist_ok=True)
             log = self.log.read_text(errors="replace")[-4000:] if self.log.exists() else ""

@@ -10,6 +10,7 @@ from typing import Any
 
 import dask.config
 from distributed import Scheduler, SchedulerPlugin, Security
+from distributed.gc import disable_gc_diagnosis
 
 from prefect_spot.channel.dask_setup import CONFIG, OP, quiet_logs
 from prefect_spot.channel.messages import FromNode, ToNode
@@ -72,6 +73,7 @@ class Hub(SchedulerPlugin):
             scheduler.http_server.stop()  # it asks for no credentials
             scheduler.stream_handlers[OP] = self._receive
             await scheduler
+            disable_gc_diagnosis()  # its callback would swallow the exception that Prefect raises on SIGTERM
         except Exception as error:
             started.set_exception(error)
             return

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import typer
+from prefect.client.schemas.objects import State
+from pydantic_core import to_jsonable_python
 from rich.console import Group
 from rich.live import Live
 
@@ -20,7 +22,8 @@ from prefect_spot.cli import text
 from prefect_spot.errors import UsageError
 from prefect_spot.ledger import views
 from prefect_spot.ledger.database import Ledger
-from prefect_spot.runner.recipe import load
+from prefect_spot.runner.pools import find_pool
+from prefect_spot.runner.scripts import load
 from prefect_spot.runner.task_runner import SpotTaskRunner
 from prefect_spot.sdk.driver import Assignment, drive
 from prefect_spot.sdk.job import Job
@@ -63,7 +66,8 @@ def resume(job: Job, given: SpotTaskRunner, keep: bool | None, *, detach: bool) 
     if job.row().origin == "deployment":
         job.resume(given.budget, pool=given.pool)
         return job if detach else _follow(job)
-    recipe = job.recipe(given.pool)
+    pool = given.pool and find_pool(given.pool).reference  # before the folder changes
+    recipe = job.recipe(pool)
     recipe.enter()
     target, _ = recipe.target(), recipe.arguments()
     if keep is None and Digester().digest(getattr(target, "fn", target)) != recipe.code:
@@ -73,7 +77,7 @@ def resume(job: Job, given: SpotTaskRunner, keep: bool | None, *, detach: bool) 
         else:
             print("changed tasks are redone; --keep would keep what they had done", file=sys.stderr)
     if detach:
-        return job.resume(given.budget, pool=given.pool, keep=bool(keep))
+        return job.resume(given.budget, pool=pool, keep=bool(keep))
     job.hand_to(Process())
     with _progress(job):
         drive(Assignment(job.id, recipe, given.budget or job.row().budget_usd, bool(keep)), target)
@@ -86,7 +90,10 @@ def outcome(job: Job) -> views.View:
         with suppress(Exception):  # a deployment's may be out of reach
             result = job.result()
             shown = f"<a large {type(result).__name__}>" if is_large(result, 1) else result
-            view["result"] = shown if is_json(shown) else repr(shown)
+            if isinstance(shown, list):  # a flow that returns futures returns their states
+                shown = [each.result() if isinstance(each, State) else each for each in shown]
+            plain = to_jsonable_python(shown, fallback=repr, bytes_mode="base64", inf_nan_mode="strings")
+            view["result"] = plain if is_json(plain) else repr(shown)
     return view
 
 

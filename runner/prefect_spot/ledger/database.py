@@ -43,10 +43,15 @@ class Ledger:
                 )
             session.commit()
 
-    def update_job(self, job: str, **changes: Any) -> None:
+    def update_job(self, job: str, *, if_pid: int | None = None, **changes: Any) -> bool:
+        """False if there is no such job, or its process is not `if_pid`."""
+        statement = update(JobRow).where(col(JobRow.id) == job).values(changes)
+        if if_pid is not None:
+            statement = statement.where(JobRow.process["pid"].as_integer() == if_pid)
         with self._session() as session:
-            session.connection().execute(update(JobRow).where(col(JobRow.id) == job).values(changes))
+            has_changed = session.connection().execute(statement).rowcount > 0
             session.commit()
+            return has_changed
 
     def forget_node(self, job: str, name: str) -> None:
         with self._session() as session:

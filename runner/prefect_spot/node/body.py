@@ -7,7 +7,9 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+from prefect import Flow
 from prefect.utilities.callables import call_with_parameters
 
 from prefect_spot.channel.messages import Began, Code, Ended, Parcel, Run
@@ -48,7 +50,8 @@ class Workshop:
         if code.function.key not in self._functions:
             if len(self._functions) >= _CACHED_FUNCTIONS:
                 del self._functions[next(iter(self._functions))]
-            self._functions[code.function.key] = unpack_function(self._open(code.function))
+            with patch.object(Flow, "__call__", _refuse_flow):
+                self._functions[code.function.key] = unpack_function(self._open(code.function))
         fn, definitions, constants = self._functions[code.function.key]
         self._constants.apply(constants)
         return fn, definitions
@@ -105,6 +108,13 @@ class Workshop:
             pickled(portable(error, self._home_folders)),
             pickled(scene.effects()),
         )
+
+
+def _refuse_flow(flow: Flow[..., Any], *_: object, **__: object) -> None:
+    raise UsageError(
+        f"importing the task's module on a node would run the flow {flow.name} again; "
+        'put that call under `if __name__ == "__main__":`'
+    )
 
 
 def _publish_in_main(definitions: Definitions) -> None:

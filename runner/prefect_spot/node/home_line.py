@@ -8,6 +8,7 @@ from typing import Literal
 
 from prefect_spot.channel.messages import Answer, Asked, Began, News
 from prefect_spot.errors import SpotError
+from prefect_spot.progress.call import running_attempt
 
 
 class HomeLine:
@@ -31,6 +32,10 @@ class HomeLine:
             raise SpotError(
                 "a process that a task starts cannot reach Prefect's API; make the call in the task"
             )
+        if (
+            running_attempt() is None
+        ):  # nobody would answer; a module that asks on import is loaded again later
+            raise SpotError("Prefect's API can be reached only while a task runs")
         number = next(self._numbers)
         answer = self._open[number] = Future[bytes]()
         answer.set_running_or_notify_cancel()

@@ -31,6 +31,7 @@ class TaskProgressed:
     has_saved: bool = False
     save_time: float = 0
     seconds_left: float | None = None  # at the rate so far
+    may_lose_work: bool = False  # it would leave if asked, but has yet to show that it saves anything
 
 
 @dataclass(frozen=True)

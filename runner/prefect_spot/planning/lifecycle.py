@@ -70,7 +70,7 @@ def _apply_to_task(state: State, task: Task, event: events.Event) -> None:
                 task.draining = False
             elif task.can_save:
                 task.slowest_item = max(task.slowest_item, state.now - task.progressed_at)
-            task.progressed_at = state.now
+            task.progressed_at, task.may_lose_work = state.now, event.may_lose_work
             if event.can_save:
                 state.savers.add(task.name)
             task.can_save, task.has_saved, task.save_time = event.can_save, event.has_saved, event.save_time

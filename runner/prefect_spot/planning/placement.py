@@ -54,7 +54,7 @@ class Placement:
         assert task.node is not None
         if task.needs.at_most_once:
             return False
-        if task.can_save or task.draining:
+        if task.can_move or task.draining or (task.can_save and task.node.ends_at is not None):
             return True
         return task.node.ends_at is not None and not finishes_in_time(self._state, task, task.node.ends_at)
 

@@ -52,7 +52,7 @@ class Planner:
                 node.leaving = node.leaving or "has reached its greatest age"
                 node.ends_at = node.ends_at or node.ordered_at + limit
                 for task in node.tasks.values():
-                    if task.can_move and not task.draining:
+                    if task.can_save and not task.draining and not task.needs.at_most_once:
                         task.draining = True
                         reason = f"{task.name} saves and leaves {node.name}, which {node.leaving}"
                         state.actions.append(Drain(task.id, restart=False, reason=reason))

@@ -58,6 +58,7 @@ class Task:
     came_from: "Node | None" = None
     started_at: float = 0
     can_save: bool = False
+    may_lose_work: bool = False
     has_saved: bool = False  # in this attempt
     save_time: float = 0
     finishes_at: float | None = None
@@ -74,7 +75,8 @@ class Task:
 
     @property
     def can_move(self) -> bool:
-        return self.can_save and not self.needs.at_most_once
+        """Whether it can be moved by choice."""
+        return self.can_save and not self.may_lose_work and not self.needs.at_most_once
 
 
 @dataclass(slots=True)

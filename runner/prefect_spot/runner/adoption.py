@@ -7,6 +7,7 @@ from uuid import UUID
 @dataclass(frozen=True)
 class Adoption:
     job_id: str
+    store: str
     keeps_old_code: bool  # progress made by earlier code counts for today's
     is_detached: bool  # the process's own output is the job's log
 

@@ -168,6 +168,7 @@ class Attempts:
                 progress.saves > 0,
                 progress.save_time,
                 seconds_left,
+                may_lose_work=progress.done is None and not (self.has_saved or self._run.checkpoints),
             )
         )
         fields = ("done", "total", "resumed_from", "saves")

@@ -1,11 +1,13 @@
-"""The digest under which each task's code is known to a job, so that a resume can keep progress after an edit."""
+"""The digest under which a task's code is known to a job, so that a resume can keep progress after an edit."""
 
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from prefect_spot.store.objects import Store
 
 _KEY = "recipe/code"
-_MAX_PER_TASK = 20  # closures can give one name any number of digests
+_MAX_PER_TASK = 20  # globals that change give one function many digests
 
 
 class CodeNames:
@@ -18,11 +20,16 @@ class CodeNames:
         self._now: dict[str, dict[str, str]] = {}
         self._lock = threading.Lock()
 
-    def of(self, task: str, digest: str) -> str:
+    def of(self, fn: Callable[..., Any], digest: str) -> str:
+        name = f"{fn.__module__}:{getattr(fn, '__qualname__', '<object>')}"
+        if "<" in name or getattr(
+            fn, "__closure__", None
+        ):  # the name may be that of many different functions
+            return digest
         with self._lock:
-            now, earlier = self._now.setdefault(task, {}), self._earlier.get(task, {})
+            now, earlier = self._now.setdefault(name, {}), self._earlier.get(name, {})
             if digest not in now and len(now) < _MAX_PER_TASK:
-                in_its_place = list(earlier.values())[len(now) :] if self._keeps_old_code else []
-                now[digest] = earlier.get(digest) or next(iter(in_its_place), digest)
+                is_its_edit = self._keeps_old_code and len(earlier) == 1 and not now
+                now[digest] = next(iter(earlier.values())) if is_its_edit else earlier.get(digest, digest)
                 self._store.write_json(_KEY, self._earlier | self._now)
             return now.get(digest, digest)

@@ -118,7 +118,7 @@ class Dispatcher:
                 batch.function = error
         try:
             code = (
-                job.code_names.of(task.name, batch.function.digest)
+                job.code_names.of(task.fn, batch.function.digest)
                 if isinstance(batch.function, Function)
                 else ""
             )
@@ -152,10 +152,8 @@ class Dispatcher:
         return None
 
     def cancel_job(self) -> None:
-        if self._outer:
-            self._outer.cancel_job()
-        elif self._hold:
-            self._hold.job.cancel()
+        if hold := self._outermost()._hold:
+            hold.job.cancel()
         self._cancel_calls()
 
     def finish(self, error: BaseException | None) -> None:
@@ -179,8 +177,9 @@ class Dispatcher:
             self._wait(timeout=5)  # cancelled engines record their last state
 
     def _job(self, context: FlowRunContext) -> RunningJob:
-        job = self._outer._job(context) if self._outer else self._held(context).job
-        if self._found.pool is not job.pool and self._found.pool.model_dump() != job.pool.model_dump():
+        job = self._outermost()._held(context, self._found, self._budget).job
+        is_the_same = self._found.pool is job.pool or self._found.pool.model_dump() == job.pool.model_dump()
+        if not (is_the_same or self._found.is_default):
             raise UsageError(
                 f'a subflow asks for {self._found.place}, but its job runs on pool "{job.pool.name}", and a job has '
                 "one fleet; give the subflow SpotTaskRunner() with no pool, or run it as a deployment of its own"
@@ -192,13 +191,19 @@ class Dispatcher:
             )
         return job
 
-    def _held(self, context: FlowRunContext) -> Hold:
+    def _outermost(self) -> "Dispatcher":
+        return self._outer._outermost() if self._outer else self
+
+    def _held(self, context: FlowRunContext, found: FoundPool, budget: float | None) -> Hold:
+        """What this runner leaves open, the subflow that opens the job may set."""
         own = next(each for each in flow_contexts(context) if each.task_runner is self._runner)
         with self._opening:
             if self._hold and own.flow_run and self._hold.flow_run_id != own.flow_run.id:
                 self._hold.release("interrupted")  # kept for a retry that never came
                 self._hold = None
-            self._hold = self._hold or Hold(own, self._found, self._budget)
+            self._hold = self._hold or Hold(
+                own, found if self._found.is_default else self._found, self._budget or budget
+            )
             return self._hold
 
     def _track(self, future: Future[Any], call: RemoteCall | None) -> None:

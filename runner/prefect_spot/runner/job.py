@@ -2,6 +2,7 @@
 
 import atexit
 import itertools
+import signal
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -10,12 +11,13 @@ from dataclasses import asdict
 from prefect.context import FlowRunContext
 from prefect.logging import get_run_logger
 from prefect.settings import get_current_settings
+from prefect.utilities.callables import explode_variadic_parameter
 
 from prefect_spot.backend import Order
 from prefect_spot.channel.dask_setup import make_credentials
 from prefect_spot.channel.hub import Hub
 from prefect_spot.channel.messages import Boot, Code, Welcome
-from prefect_spot.errors import StoreError
+from prefect_spot.errors import StoreError, UsageError
 from prefect_spot.fleet.books import Books
 from prefect_spot.fleet.clock import SystemClock
 from prefect_spot.fleet.fleet import Fleet
@@ -60,6 +62,7 @@ class RunningJob:
         self.attempted: set[str] = set()  # task keys
         self.is_cancelled = False
         self._outcome = "interrupted"
+        self._runs_on_main_thread = threading.current_thread() is threading.main_thread()
         self._said: set[str] = set()
         self._attempts = itertools.count(1)
         self._submitted, self._finished = itertools.count(1), itertools.count(1)
@@ -101,11 +104,14 @@ class RunningJob:
         with suppress(StoreError):
             if take_cancel_request(self.store):
                 self.log.warning("the job is cancelled")
+                is_in_own_code = not self.fleet.tickets
                 self.cancel()
+                if is_in_own_code and self._runs_on_main_thread:  # no future would tell it
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def close(self, outcome: str) -> None:
         atexit.unregister(self.close)
-        self._outcome = "cancelled" if self.is_cancelled else outcome
+        self._outcome = "cancelled" if self.is_cancelled and outcome != "completed" else outcome
         self._parts.close()
 
     def order(self, launch: Launch) -> Order:
@@ -144,6 +150,10 @@ class RunningJob:
         clock, checked = SystemClock(), CheckedPool(found)
         self.lease = checked.lease
         self._env, self._settings = checked.env(), scenes.settings()
+        if self._adoption and self._adoption.store != str(checked.store / self.id):
+            raise UsageError(
+                f"{found.place} has another store than this job; give that pool to run or submit"
+            )
         self.store = Store(str(checked.store / self.id))
         entrypoint = f"{root.flow.fn.__module__}:{root.flow.fn.__qualname__}"
         record = open_record(
@@ -202,7 +212,8 @@ class RunningJob:
             self.store, keeps_old_code=bool(self._adoption and self._adoption.keeps_old_code)
         )
         if row.origin == "flow":
-            recipe_for(root.flow, found.reference, may_copy=False).save(self.store, root.parameters or {})
+            parameters = explode_variadic_parameter(root.flow.fn, root.parameters or {})
+            recipe_for(root.flow, found.reference, may_copy=False).save(self.store, parameters)
         if not (self._adoption and self._adoption.is_detached):
             self.log_file = JobLog(self.id)
             self.log_file.flow_run_ids.add(str(root.flow_run.id))

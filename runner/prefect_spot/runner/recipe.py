@@ -1,19 +1,16 @@
 """What it takes to run a job's flow again: where its code is, its parameters, its pool and its budget."""
 
-import ast
 import copy
-import importlib
 import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from inspect import ismodule
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 from prefect import Flow
 from prefect.blocks.core import Block
@@ -21,8 +18,9 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.utilities.collections import visit_collection
 from pydantic import Secret, SecretBytes, SecretStr
 
-from prefect_spot.errors import UsageError, unknown
+from prefect_spot.errors import UsageError
 from prefect_spot.pool import Pool
+from prefect_spot.runner.scripts import LOADED, load, skipped_on_loading
 from prefect_spot.shipping.digest import Digester
 from prefect_spot.shipping.origins import is_importable, project_root
 from prefect_spot.shipping.pickling import pack_flat, unpack_flat
@@ -43,8 +41,9 @@ class Recipe:
     code: str
     folder: str = field(default_factory=os.getcwd)
     search_path: list[str] = field(default_factory=lambda: [str(Path(each).resolve()) for each in sys.path])
-    argv: list[str] = field(default_factory=lambda: list(sys.argv), repr=False)
     script: str | None = None
+    argv: list[str] = field(default_factory=list, repr=False)  # only if the script reads it as it loads
+    script_globals: bytes | None = field(default=None, repr=False)  # that its `__main__` block has set
     lacks_env: bool = False
 
     def enter(self) -> None:
@@ -52,7 +51,7 @@ class Recipe:
         with suppress(OSError):
             os.chdir(self.folder)
         sys.path[:] = list(dict.fromkeys([*self.search_path, *sys.path]))
-        sys.argv = list(self.argv)
+        sys.argv = [self.script or sys.argv[0], *self.argv]
         sys.modules["__main__"] = main = ModuleType("__main__")
         if self.script:
             main.__file__ = self.script
@@ -62,11 +61,15 @@ class Recipe:
             return unpack_flat(self.by_value)
         if self.address is None:
             raise UsageError(
-                f"{self.name} is defined inside a function or a notebook, so its code cannot be found again; "
+                f"{self.name} cannot be loaded again: it is defined inside a function or a notebook, or uses a "
+                "secret that its script's main block sets; "
                 "define it at the top of a module, or start it with submit()"
             )
         module, _, name = self.address.partition(":")
-        return load(str(self.script) if module == "__main__" else module, name, as_main=module == "__main__")
+        target = load(str(self.script) if module == "__main__" else module, name)
+        if self.script_globals:
+            vars(sys.modules["__main__"]).update(unpack_flat(self.script_globals))
+        return target
 
     def arguments(self) -> dict[str, Any]:
         if self.parameters is None:
@@ -80,8 +83,8 @@ class Recipe:
         """Stores it without secrets."""
         pool, lacks_env = self.pool, self.lacks_env
         if isinstance(pool, dict):
-            env = {name: value for name, value in pool.get("env", {}).items() if value.startswith("{{")}
-            pool, lacks_env = pool | {"env": env}, env != pool.get("env", {})
+            env = {name: value for name, value in pool["env"].items() if value.startswith("{{")}
+            pool, lacks_env = pool | {"env": env, "setup": []}, env != pool["env"] or bool(pool["setup"])
         safe = replace(self, parameters=_without_secrets(parameters), pool=pool, lacks_env=lacks_env)
         store.write(_KEY, [pickle.dumps(vars(safe))])
 
@@ -91,74 +94,43 @@ class Recipe:
 
 
 def recipe_for(target: Callable[..., Any], pool: Pool | str | None, *, may_copy: bool) -> Recipe:
-    """With `may_copy`, what cannot be imported as it is goes by value, a script's code too."""
-    fn = getattr(target, "fn", target)
-    module, qualname = str(getattr(fn, "__module__", "")), getattr(fn, "__qualname__", "")
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    try:
-        found: Any = reduce(getattr, qualname.split("."), sys.modules[module])
-    except (AttributeError, KeyError):
-        found = None
-    is_found = found is target or (not may_copy and getattr(found, "fn", None) is fn)
-    is_loadable = is_importable(module) or (module == "__main__" and bool(script) and not may_copy)
-    address = f"{module}:{qualname}" if is_found and is_loadable else None
-    name = getattr(target, "name", None) or qualname
+    """With `may_copy`, what cannot be loaded as it is goes by value, a running script's code too."""
+    fn, main, digester = getattr(target, "fn", target), sys.modules["__main__"], Digester()
+    module, name = str(getattr(fn, "__module__", "")), getattr(target, "name", None) or fn.__qualname__
+    script = main.__file__ if getattr(main, "__file__", None) else None
+    is_script = module == "__main__" and script is not None
+    is_loadable = is_importable(module) or (is_script and (hasattr(main, LOADED) or not may_copy))
+    names = [
+        each
+        for each, value in list(getattr(sys.modules.get(module), "__dict__", {}).items())
+        if value is target or (not may_copy and isinstance(value, Flow) and value.fn is fn)
+    ]
+    address = f"{module}:{names[0]}" if names and is_loadable else None
     recipe = Recipe(
         name=name,
         address=address,
         by_value=_by_value(name, target) if may_copy and not address else None,
         parameters=None,
         pool=pool_fields(pool) if isinstance(pool, Pool) else pool,
-        code=Digester().digest(fn),
+        code=digester.digest(fn),
         script=script and str(Path(script).resolve()),
     )
-    root = project_root(module)
-    return replace(recipe, search_path=[*recipe.search_path, str(root)]) if root else recipe
+    if root := project_root(module):
+        recipe.search_path.append(str(root))
+    if not (address and is_script) or hasattr(main, LOADED):
+        return recipe
+    assigned, reads_argv = skipped_on_loading(str(script))
+    used = {name: value for (owner, name), value in digester.globals_used.items() if owner == "__main__"}
+    values = _without_secrets(
+        {name: used[name] for name in assigned & used.keys() if not ismodule(used[name])}
+    )
+    if values is None:  # loading it again would give the flow other values
+        return replace(recipe, address=None)
+    return replace(recipe, argv=sys.argv[1:] if reads_argv else [], script_globals=values)
 
 
 def pool_fields(pool: Pool) -> dict[str, Any]:
     return {name: getattr(pool, name) for name in Pool.model_fields}
-
-
-def load(where: str, name: str, *, as_main: bool = False) -> Any:
-    """A name from a file or a module. A flow that the file calls as it loads is not run."""
-
-    class Loaded(BaseException): ...
-
-    is_file = where.endswith(".py")
-    file = Path(where).expanduser().resolve()
-    if is_file and not file.is_file():
-        raise UsageError(f"{where}: there is no such file; give the path of the file that defines {name}")
-    if not is_file:
-        module = _imported(where)
-    else:
-        sys.path.insert(0, str(file.parent))
-        is_named = file.stem.isidentifier() and file.stem not in sys.modules and not as_main
-        module = sys.modules[file.stem if is_named else "__main__"] = ModuleType(
-            file.stem if is_named else "__main__"
-        )
-        module.__file__ = str(file)
-        tree = ast.parse(file.read_bytes(), file)
-        tree.body = [each for each in tree.body if not _is_main_guard(each)]
-        with patch.object(Flow, "__call__", side_effect=Loaded), suppress(Loaded):
-            exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
-    try:
-        return reduce(getattr, name.split("."), module)
-    except AttributeError:
-        flows = [each for each, value in vars(module).items() if isinstance(value, Flow)]
-        cause = unknown("flow", name, flows) if flows else f'"{name}" is not there, nor is any flow; add one'
-        raise UsageError(f"{where}: {cause}") from None
-
-
-def _imported(module: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise UsageError(f"{module}: {error}; install it, or give a file, as in flows.py:name") from None
-
-
-def _is_main_guard(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and "'__main__'" in ast.unparse(statement.test)
 
 
 def _by_value(name: str, target: Any) -> bytes:

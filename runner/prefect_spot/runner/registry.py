@@ -1,15 +1,17 @@
 """The jobs that this process runs. A job is open for as long as a flow run with our runner holds it."""
 
 import threading
+import time
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import get_client
-from prefect.client.schemas.objects import State
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 
 from prefect_spot.errors import UsageError
+from prefect_spot.ledger.database import Ledger
 from prefect_spot.runner.job import RunningJob
 from prefect_spot.runner.keys import flow_contexts
 from prefect_spot.runner.pools import FoundPool
@@ -52,6 +54,9 @@ class Hold:
                 if found.is_default:
                     entry.job.log.info("no pool is set, so tasks run on the emulator, on this machine")
             self.job: RunningJob = entry.job
+            if root is not context and root.flow:
+                for hooks in (root.flow.on_failure_hooks, root.flow.on_crashed_hooks):
+                    hooks += [] if record_the_jobs_end in hooks else [record_the_jobs_end]
             entry.holders.add(self.flow_run_id)
 
     def flow_state(self) -> State[Any] | None:
@@ -68,6 +73,11 @@ class Hold:
             if not entry.holders and entry.job is self.job:
                 entry.job = None
                 self.job.close(outcome)
+
+
+def record_the_jobs_end(flow: object, flow_run: FlowRun, state: State[Any]) -> None:
+    """For a root flow without our runner, which may fail after its subflows have let go of the job."""
+    Ledger().update_job(str(flow_run.id), state=outcome_of(state), error=state.message, ended_at=time.time())
 
 
 def outcome_of(state: State[Any] | None) -> str:

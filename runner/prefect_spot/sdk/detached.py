@@ -15,7 +15,8 @@ from prefect_spot.home import home, log_file
 from prefect_spot.store.ownership import Process
 
 # It reads its assignment before it loads Prefect, so that the caller does not wait for that.
-_PROGRAM = "import sys; sent = sys.stdin.buffer.read(); from prefect_spot.sdk.driver import main; main(sent)"
+_PROGRAM = "import sys; sent = sys.stdin.buffer.read(); sent or sys.exit()"
+_PROGRAM += "; from prefect_spot.sdk.driver import main; main(sent)"
 
 
 def start(job_id: str, assignment: dict[str, Any], on_record: Callable[[Process], None]) -> None:

@@ -58,7 +58,7 @@ def drive(assignment: Assignment, target: Any = None, *, is_detached: bool = Fal
         the_flow = on_spot(the_flow, pool, assignment.budget)
         run = _flow_run(the_flow, parameters, row.flow_run_id)
         ledger.update_job(row.id, flow_run_id=str(run.id), run_name=run.name)
-        adoptions[run.id] = Adoption(row.id, assignment.keeps_old_code, is_detached)
+        adoptions[run.id] = Adoption(row.id, row.store, assignment.keeps_old_code, is_detached)
         ended: Any = run_flow(the_flow, run, parameters, return_type="state")
         ended = asyncio.run(ended) if inspect.iscoroutine(ended) else ended
         store_outcome(store, result=ended.result(_sync=True))
@@ -72,8 +72,9 @@ def drive(assignment: Assignment, target: Any = None, *, is_detached: bool = Fal
         error = str(failure) if isinstance(failure, SpotError) else f"{type(failure).__name__}: {failure}"
         store_outcome(store, error=failure)
     finally:
-        if ledger.job(row.id).process["pid"] == os.getpid():  # or another has won the job
-            ledger.update_job(row.id, state=state, error=error, ended_at=time.time(), waiting=None)
+        ledger.update_job(
+            row.id, if_pid=os.getpid(), state=state, error=error, ended_at=time.time(), waiting=None
+        )
 
 
 def _interrupt(*_: object) -> None:

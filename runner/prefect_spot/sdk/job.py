@@ -2,10 +2,12 @@
 
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
+from unittest.mock import patch
 
 from prefect_spot.errors import SpotError, UsageError
 from prefect_spot.home import log_file
@@ -76,7 +78,14 @@ class Job:
                 "its store has been pruned" if row.origin == "submitted" else "it went to the flow's caller"
             )
             raise SpotError(f"job {self.id} has {state}, but its result is not kept: {cause}")
-        return read_outcome(store)
+        try:
+            return read_outcome(store)
+        except ModuleNotFoundError:  # a class in it may be from the job's own project
+            from prefect_spot.runner.recipe import Recipe
+
+            recipe = Recipe.read(store)
+            with patch.object(sys, "path", sys.path + (recipe.search_path if recipe else [])):
+                return read_outcome(store)
 
     def logs(self) -> str:
         file, row = log_file(self.id), self.row()
@@ -146,6 +155,7 @@ class Job:
         return state != "completed"
 
     def recipe(self, pool: "PoolName") -> "Recipe":
+        from prefect_spot.pool import Pool
         from prefect_spot.runner.pools import CheckedPool, find_pool
         from prefect_spot.runner.recipe import Recipe, pool_fields
 
@@ -157,7 +167,9 @@ class Job:
             )
         if pool is None:
             if recipe.lacks_env:
-                raise UsageError(f"the env of job {self.id[:8]}'s pool was not stored; give the pool again")
+                raise UsageError(
+                    f"the env or setup of job {self.id[:8]}'s pool was not stored; give the pool again"
+                )
             return recipe
         found = find_pool(pool)
         if str(CheckedPool(found).store / self.id) != row.store:
@@ -165,10 +177,18 @@ class Job:
                 f"{found.place} has another store than job {self.id[:8]}; give it the same, {row.store}"
             )
         reference = found.reference
-        return replace(
-            recipe, pool=reference if isinstance(reference, str | None) else pool_fields(reference)
+        recipe = replace(
+            recipe, pool=pool_fields(reference) if isinstance(reference, Pool) else reference, lacks_env=False
         )
+        recipe.save(Store(row.store), recipe.arguments())
+        return recipe
 
     def hand_to(self, process: Process) -> None:
-        changes = {"state": "running", "ended_at": None, "error": None, "origin": "submitted"}
-        self._ledger.update_job(self.id, process=asdict(process), **changes)
+        """Of two resumes at once, one gets the job."""
+        last_pid = self.row().process["pid"]
+        changes: dict[str, Any] = {"state": "running", "ended_at": None, "error": None, "origin": "submitted"}
+        if not (
+            self.can_resume()
+            and self._ledger.update_job(self.id, if_pid=last_pid, process=asdict(process), **changes)
+        ):
+            raise UsageError(f"job {self.id[:8]} has just been resumed by another process; wait for that one")

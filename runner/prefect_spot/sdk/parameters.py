@@ -16,7 +16,9 @@ from prefect_spot.shipping.digest import Digester, Unstable
 _MAX_BYTES = 100_000  # for all of a run's parameters; Prefect takes 512 KiB
 
 
-def check_parameters(name: str, target: Callable[..., Any], parameters: Mapping[str, Any]) -> None:
+def check_parameters(name: str, target: Callable[..., Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns them as the target declares them, so that a secret is known to be one."""
+    checked = {}
     fn = getattr(target, "fn", target)
     known = inspect.signature(fn).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
@@ -34,9 +36,10 @@ def check_parameters(name: str, target: Callable[..., Any], parameters: Mapping[
     if isinstance(target, Flow) and target.should_validate_parameters:
         try:
             with disable_logger("prefect.flows"):
-                target.validate_parameters(get_call_parameters(fn, (), dict(parameters)))
+                checked = target.validate_parameters(get_call_parameters(fn, (), dict(parameters)))
         except ParameterTypeError as error:
             raise UsageError(f"{name}: {' '.join(str(error).split()[5:]).lstrip('- ')}") from None
+    return {name: checked.get(name, value) for name, value in parameters.items()}
 
 
 def is_large(value: object, among: int) -> bool:

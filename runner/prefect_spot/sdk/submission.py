@@ -75,7 +75,7 @@ def prepare(target: Any, parameters: Mapping[str, Any], given: SpotTaskRunner) -
     )
     found = find_pool(pool)
     recipe = recipe_for(target, found.reference, may_copy=True)
-    check_parameters(recipe.name, target, parameters)
+    parameters = check_parameters(recipe.name, target, parameters)
     checked = CheckedPool(found)
     backend = checked.backend(job_id, now)
     offers = backend.offers()

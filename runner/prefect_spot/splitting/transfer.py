@@ -53,12 +53,12 @@ class LocalPlace:
         staged = target.with_name(f".{uuid.uuid4().hex}.part")
         try:
             shutil.copy(file, staged)
-            _sync(staged)
+            sync(staged)
             staged.replace(target)
         finally:
             staged.unlink(missing_ok=True)
         for changed in (target, *new_folders):
-            _sync(changed.parent)
+            sync(changed.parent)
 
 
 class BucketPlace:
@@ -157,11 +157,3 @@ def _make_room(cache: Path, size: int) -> None:
 
 def _statuses(cache: Path) -> Iterator[tuple[Path, os.stat_result]]:
     return ((file, file.stat()) for file in cache.glob("*.whole"))
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -50,10 +50,10 @@ class Store:
         with self._failures("write to"):
             self._objects.put(staged, b"".join(pieces) if sum(sizes) < _CHUNK else _chunks(pieces))
             # obstore does not sync what it puts in a folder.
-            _sync(Path(self.folder, staged))
+            sync(Path(self.folder, staged))
             self._objects.rename(staged, key)
             for changed in (path, *new_folders):
-                _sync(changed.parent)
+                sync(changed.parent)
         return checksum.hex()
 
     def read(self, key: str) -> list[Buffer]:
@@ -155,7 +155,7 @@ def _chunks(pieces: Sequence[Buffer]) -> Iterator[memoryview]:
             yield memoryview(piece)[start : start + _CHUNK]
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
