@@ -14,6 +14,7 @@ from prefect_spot_flows.sql_etl.text import MAX_LINE_BYTES
 DELIMITERS = "\t;,|"
 LINES_TO_JUDGE = 100
 NUMBER_BUT_NOT_YEAR = re.compile(r"(?!(19|20)\d\d$)-?\d+([.,]\d+)?")
+_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,12 @@ def find_header(file: File, head: str) -> Header:
     if header is None:
         raise SpotError(
             f"{file} has no header in its first {LINES_TO_JUDGE} lines; add a row of column names"
+        )
+    is_set_apart = "".join(lines[header.end : header.end + 1]).isspace()
+    if len(header.cells) == 1 and header.cells[0].count(" ") > 1 and is_set_apart:
+        raise SpotError(
+            f'{file}, line {header.start + 1}: "{header.cells[0]}" could be a title or the only column\'s name; '
+            "remove the title, or the empty line after the name"
         )
     titles = tuple(line.strip() for line in lines[: header.start] if line.strip(f"{delimiter} \r\n"))
     size = len("".join(raw_lines[: header.end]).encode())
@@ -96,12 +103,19 @@ def _header_row(rows: list[_Row]) -> _Row | None:
         return row.filled + (not row.cells[0] and len(row.cells) == width)  # pandas leaves its index unnamed
 
     candidates = [row for row in rows if named(row) > 1 or used == 1]
+    if len(candidates) > 2 and _is_dated_title(*candidates[:3]):
+        del candidates[0]
     for row, below in pairwise(candidates):
         if len(row.cells) >= width and named(row) > used / 2:
             if below.has_numbers and not row.has_numbers:
                 return row
             break
     return candidates[0] if candidates else None
+
+
+def _is_dated_title(row: _Row, below: _Row, third: _Row) -> bool:
+    """Such as `Exported,2024-01-31`. Under real columns that are named by dates, numbers begin at once."""
+    return any(map(_DATE.match, row.cells)) and not below.has_numbers and third.has_numbers
 
 
 def _names(file: File, header: _Row) -> tuple[str, ...]:

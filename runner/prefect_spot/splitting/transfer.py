@@ -16,6 +16,8 @@ import xxhash
 from obstore.exceptions import BaseError
 from obstore.store import from_url
 
+from prefect_spot.store.objects import sync
+
 TRANSFER_ERRORS = (OSError, ValueError, BaseError)
 
 
