@@ -133,12 +133,12 @@ def _names_read(step: dis.Instruction) -> list[str]:
 
 
 def _reach(first: Iterable[int], ways_on: Callable[[int], set[int]], stop: Iterable[int] = ()) -> set[int]:
-    todo = list(first)
-    seen = {*todo, *stop}
-    while todo:
-        fresh = ways_on(todo.pop()) - seen
+    pending = list(first)
+    seen = {*pending, *stop}
+    while pending:
+        fresh = ways_on(pending.pop()) - seen
         seen |= fresh
-        todo += fresh
+        pending += fresh
     return seen - set(stop)
 
 

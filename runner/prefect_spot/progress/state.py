@@ -31,16 +31,16 @@ class State:
                 )
         self._anchors: dict[str, Any] = {}
         self._paths: dict[int, str] = {}
-        todo = deque([("", state)])
-        while todo and len(self._anchors) < _MAX_ANCHORS:
-            path, value = todo.popleft()
+        pending = deque([("", state)])
+        while pending and len(self._anchors) < _MAX_ANCHORS:
+            path, value = pending.popleft()
             if id(value) in self._paths:
                 continue
             if _is_restorable(value):
                 self._anchors[path] = value
                 self._paths[id(value)] = path
             children = islice(_children(value), _MAX_ANCHORS)
-            todo.extend(
+            pending.extend(
                 (f"{path}/{key!r}", child) for key, child in children if not isinstance(child, _IMMUTABLE)
             )
 

@@ -152,15 +152,17 @@ class Digester:
     def _uses(self, function: FunctionType, module: str) -> list[object]:
         loads, attributes, imports = _names(function.__code__)
         used: list[object] = [_sources(root) for name in imports if (root := import_root(name or module))]
-        todo = [(module, name, function.__globals__[name]) for name in loads if name in function.__globals__]
-        todo += [("", "", value) for value in _cells(function) if isinstance(value, ModuleType)]
+        pending = [
+            (module, name, function.__globals__[name]) for name in loads if name in function.__globals__
+        ]
+        pending += [("", "", value) for value in _cells(function) if isinstance(value, ModuleType)]
         opened = set()
-        for owner, name, value in todo:
+        for owner, name, value in pending:
             self.globals_used[owner, name] = value
             used.append((name, value))
             if isinstance(value, ModuleType) and value not in opened and _is_project_module(value):
                 opened.add(value)
-                todo += [
+                pending += [
                     (value.__name__, each, vars(value)[each]) for each in attributes if each in vars(value)
                 ]
         return used
