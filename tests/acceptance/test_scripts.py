@@ -121,6 +121,7 @@ def test_on_a_signal_tasks_save_and_nodes_go_and_the_same_flow_run_goes_on_later
     assert (len(diary.read("first")), diary.repeats()) == (1, 0)
 
 
+@pytest.mark.slow
 def test_after_sigkill_nodes_save_and_end_within_the_lease_and_changed_code_is_not_reused(
     start, diary, tmp_path
 ):
@@ -142,6 +143,7 @@ def test_after_sigkill_nodes_save_and_end_within_the_lease_and_changed_code_is_n
     assert len(diary.read("first")) == 2
 
 
+@pytest.mark.slow
 def test_a_new_owner_is_refused_while_the_last_lives_and_ends_its_nodes_once_it_has_died(
     start, diary, tmp_path
 ):

@@ -8,6 +8,7 @@ import urllib.error
 import numpy as np
 import pydantic
 import pytest
+import tblib.pickling_support
 
 from prefect_spot.shipping.tracebacks import portable
 
@@ -25,6 +26,7 @@ def raising(error):
 
 
 def sent_home(call):
+    tblib.pickling_support.install()  # as Dask does, in any process that has used it
     with pytest.raises(BaseException) as raised:
         call()
     return raised.value, pickle.loads(pickle.dumps(portable(raised.value, {})))

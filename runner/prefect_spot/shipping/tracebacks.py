@@ -13,14 +13,17 @@ from prefect_spot.shipping.pickling import can_pack
 
 
 @dataclass
-class _Call:
-    """Unpickles as the result of a call."""
+class _Reduced:
+    """Unpickles as what the reduction builds."""
 
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    reduction: Any
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.function, self.arguments
+    def __reduce__(self) -> Any:
+        return self.reduction
+
+
+def _call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> _Reduced:
+    return _Reduced((function, arguments))
 
 
 def portable(error: BaseException, home_folders: Mapping[str, str]) -> object:
@@ -32,7 +35,7 @@ def portable(error: BaseException, home_folders: Mapping[str, str]) -> object:
             return seen.get(id(error))
         seen[id(error)] = None  # a chain that loops is cut here
         links = (convert(error.__cause__), convert(error.__context__), error.__suppress_context__)
-        seen[id(error)] = _Call(
+        seen[id(error)] = _call(
             _link, (_body(error, convert), *links, _frames(error.__traceback__, home_folders))
         )
         return seen[id(error)]
@@ -43,12 +46,9 @@ def portable(error: BaseException, home_folders: Mapping[str, str]) -> object:
 def _body(error: BaseException, convert: Callable[[BaseException], object]) -> object:
     # Pickle calls the class with the exception's args, which is wrong for many a constructor.
     with suppress(Exception):
-        if (
-            not isinstance(error, BaseExceptionGroup)
-            and str(copy.copy(error)) == str(error)
-            and can_pack(error)
-        ):
-            return error
+        own = _Reduced(error.__reduce_ex__(5))  # not through copyreg, where tblib may have put another way
+        if not isinstance(error, BaseExceptionGroup) and str(copy.copy(own)) == str(error) and can_pack(own):
+            return own
 
     def kept(value: object) -> object:
         if isinstance(value, BaseException):
@@ -62,7 +62,7 @@ def _body(error: BaseException, convert: Callable[[BaseException], object]) -> o
     else:
         arguments = tuple(map(kept, arguments))
     attributes = {name: kept(value) for name, value in (state[0] if state else {}).items()}
-    return _Call(_make, (base, type(error), arguments, attributes))
+    return _call(_make, (base, type(error), arguments, attributes))
 
 
 def _frames(frames: TracebackType | None, home_folders: Mapping[str, str]) -> Any:
