@@ -37,7 +37,7 @@ class Renewal:
 
     def run(self) -> None:
         state, buyer = self._state, self._buyer
-        under_way = sum(node.relief is not None for node in state.nodes.values())
+        under_way = sum(map(_is_being_replaced, state.nodes.values()))
         allowed = max(1, int(buyer.size * _REPLACED_AT_ONCE)) - under_way
         for node in self._nodes:  # oldest first
             if allowed <= 0:
@@ -174,6 +174,13 @@ class Renewal:
         if offer is None:
             self._nothing_for.add((load, spot))
         return offer
+
+
+def _is_being_replaced(node: Node) -> bool:
+    """Until it is gone; but one that a task holds up must not hold up the others."""
+    if node.relief or not node.was_replaced or node.has_notice:
+        return node.relief is not None
+    return all(task.can_move for task in node.tasks.values())
 
 
 def _load(node: Node) -> Needs:
