@@ -1,8 +1,13 @@
-"""How long one planning step takes with a large fleet and a long queue, and at ten times that size."""
+"""How long one planning step takes with a large fleet and a long queue, and at ten times that size.
 
+`--no-gc` leaves out the pauses of Python's garbage collector.
+"""
+
+import gc
 import itertools
 import random
 import statistics
+import sys
 import time
 from collections.abc import Iterable
 
@@ -96,6 +101,8 @@ def measure(nodes: int, strategy: Strategy) -> list[str]:
 
 
 def main() -> None:
+    if "--no-gc" in sys.argv:
+        gc.disable()
     table = Table(
         "nodes", "waiting tasks", "strategy", "growing", "working", title="ms a step: median (longest)"
     )
