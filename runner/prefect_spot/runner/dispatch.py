@@ -231,10 +231,9 @@ class Dispatcher:
                 call.cancel()
 
     def _tell_of_home(self, task: str) -> None:
-        if self._outer:
-            self._outer._tell_of_home(task)
-        elif not self._told_of_home and (context := FlowRunContext.get()):
-            self._told_of_home = True
+        outermost = self._outermost()
+        if not outermost._told_of_home and (context := FlowRunContext.get()):
+            outermost._told_of_home = True
             get_run_logger(context).info(
                 "%s runs in the flow's process, and would run again after its loss; so does every task that is a "
                 "generator, or has no @needs and is not submitted to this runner",

@@ -21,7 +21,7 @@ from prefect_spot.ledger.tables import JobRow
 from prefect_spot.market import Terms
 from prefect_spot.runner import handover
 from prefect_spot.runner.pools import CheckedPool, PoolName, find_pool
-from prefect_spot.sdk.parameters import is_large
+from prefect_spot.sdk.parameters import is_json, is_large
 from prefect_spot.shipping.pickling import pack
 from prefect_spot.store.objects import Store
 from prefect_spot.store.ownership import Process
@@ -40,7 +40,7 @@ def start(name: str, parameters: Mapping[str, Any], pool: PoolName, budget: floa
     large = {
         key: value
         for key, value in parameters.items()
-        if is_large(value, len(parameters)) or not _json(value)
+        if is_large(value, len(parameters)) or not _converts_to_json(value)
     }
     with get_client(sync_client=True) as client:
         try:
@@ -155,9 +155,8 @@ def _reachable(pool: PoolName) -> str | None:
     return f"block:{name}"
 
 
-def _json(value: object) -> bool:
+def _converts_to_json(value: object) -> bool:
     try:
-        json.dumps(to_jsonable_python(value), allow_nan=False)
+        return is_json(to_jsonable_python(value))
     except (TypeError, ValueError):
         return False
-    return True
